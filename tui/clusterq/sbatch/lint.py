@@ -5,7 +5,7 @@ from itertools import islice
 
 from clusterq.base.findings import Finding
 from clusterq.plan.tokens import redact
-from clusterq.sbatch.rules import expansion, header, launch, places, status, text, variables
+from clusterq.sbatch.rules import expansion, header, launch, places, status, text, unfilled, variables
 from clusterq.sbatch.script import Script
 
 _RULES = (
@@ -17,7 +17,7 @@ _RULES = (
     text.spaces_after_backslash,
     text.stray_options,
     text.no_break_spaces,
-    text.unfilled_placeholders,
+    unfilled.in_body,
     text.tokens,
     status.lost_exit_code,
     status.abandoned_step,
@@ -27,6 +27,7 @@ _RULES = (
     expansion.never_expanded,
     expansion.unexported_variables,
     launch.node_counts,
+    launch.node_counts_without_launcher,
     launch.step_sizes,
     launch.gpu_counts,
     launch.launcher_placement,
@@ -35,7 +36,8 @@ _RULES = (
     places.log_folders,
     places.node_local_folders,
     places.shared_files,
-    places.in_tasks,
+    places.scontrol_in_container,
+    places.installs_in_tasks,
     places.unmounted_files,
     variables.set_twice,
     variables.visible_devices,

@@ -7,14 +7,15 @@ from clusterq.plan.storage import Values
 from clusterq.sbatch.importer.resources import KEYS
 from clusterq.sbatch.options import SBATCH, Option, Token
 
+_NAMED_AFTER_OPTION = """
+account clusters constraint cpus-per-gpu error gpus gpus-per-node gpus-per-task gres job-name mem-per-cpu mem-per-gpu
+output partition qos reservation
+""".split()
 _VARIABLES = {
     "SBATCH_ARRAY_INX": "array",
     "SBATCH_MEM_PER_NODE": "mem",
     "SBATCH_TIMELIMIT": "time",
-    **{
-        f"SBATCH_{name.upper().replace('-', '_')}": name
-        for name in "account constraint error gpus gpus-per-node gres job-name output partition qos reservation".split()  # noqa: SIM905
-    },
+    **{f"SBATCH_{name.upper().replace('-', '_')}": name for name in _NAMED_AFTER_OPTION},
 }
 
 

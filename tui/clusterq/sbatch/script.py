@@ -20,7 +20,7 @@ _CHORES = """
 hostname nvidia-smi rocm-smi echo printf mkdir rm cp mv ln rsync tar unzip ls cat env printenv true sleep date df
 free which lscpu ibstat ifconfig ip ss kill pkill killall touch chmod uname scontrol sbcast pip pip3 enroot
 test tee exit return set cd wait mail deactivate conda module : tail head grep du
-""".split()  # noqa: SIM905
+""".split()
 
 
 class Script:

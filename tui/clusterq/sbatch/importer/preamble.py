@@ -42,9 +42,8 @@ def import_preamble(script: Script, end: int, imported: Imported, *, replaced: s
         names = {made.name for made in made_here}
         can_activate &= not any(map(_OF_ACTIVATION.fullmatch, names))
         if can_export and _is_literal_export(node, made_here, text) and not names & (mentioned | replaced):
-            imported.keys.setdefault("runtime.env", {}).update(
-                {m.name: m.variable.value.text for m in made_here}
-            )
+            for made in made_here:
+                imported.set_variable(made.name, made.variable.value.text)
             continue
         kept.append((index, node, made_here))
         mentioned |= set(re.findall(r"\w+", text))

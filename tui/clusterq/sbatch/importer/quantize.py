@@ -5,7 +5,7 @@ import re
 from clusterq.base.errors import BadInput
 from clusterq.plan.recipes import find_recipe
 from clusterq.sbatch.importer.known import known_text
-from clusterq.sbatch.importer.launch import drop_farewells, only_launch
+from clusterq.sbatch.importer.locate import drop_farewells, only_launch
 from clusterq.sbatch.importer.preamble import RENDEZVOUS, import_preamble
 from clusterq.sbatch.importer.result import Imported, Tangled
 from clusterq.sbatch.launchers import find_launcher
@@ -25,6 +25,8 @@ _KEYS = {
     "batch_size": "batch_size",
 }
 _COUNTS = ("calib_size", "seq_len", "batch_size")
+_SET_BY_A_PLAN = ("nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "kill-on-bad-exit", "label")
+_OWN_INSTALL = re.compile(r"modelopt|requirements", re.IGNORECASE)
 
 
 def is_quantization(script: Script) -> bool:
@@ -39,13 +41,11 @@ def import_quantization(script: Script, imported: Imported) -> None:
     if not launcher or program.wrappers or launch.wrappers or launch.prefix or program.prefix:
         raise Tangled("hf_ptq.py is started through another program", program.line)
     drop_farewells(script, launch, imported)
-    _take_flags(
-        [known_text(word.text, script, imported) for word in launcher.program[1:]], program.line, imported
-    )
+    words = [known_text(word.text, script, imported) for word in launcher.program[1:]]
+    _take_flags(words, program.line, imported)
     ranks = whole_number(launcher.flag("nproc-per-node"))
-    imported.keys["launch.nproc_per_node"] = (
-        ranks if ranks != imported.keys["resources.gpus_per_node"] else None
-    )
+    if ranks != imported.keys["resources.gpus_per_node"]:
+        imported.keys["launch.nproc_per_node"] = ranks
     _take_container(script, launch, imported)
     # The variables that only carried these values to the launch have done their work.
     spent = {value for value in imported.keys.values() if isinstance(value, str)}
@@ -71,12 +71,10 @@ def _take_flags(words: list[str], line: int, imported: Imported) -> None:
         if flag == "trust_remote_code":
             imported.keys["quantize.trust_remote_code"] = True
         elif flag in _KEYS and pending:
-            value = pending.pop(0)
-            imported.keys[f"quantize.{_KEYS[flag]}"] = (
-                whole_number(value) if _KEYS[flag] in _COUNTS else value
-            )
-            if _KEYS[flag] in _COUNTS and not whole_number(value):
+            key, value = _KEYS[flag], pending.pop(0)
+            if key in _COUNTS and not whole_number(value):
                 raise Tangled(f"a plan cannot hold hf_ptq.py's --{flag} {value}", line)
+            imported.keys[f"quantize.{key}"] = int(value) if key in _COUNTS else value
         elif flag != "use_fsdp2":
             raise Tangled(f"a plan has no place for hf_ptq.py's --{flag}", line)
     try:
@@ -105,8 +103,8 @@ def _take_container(script: Script, launch: Command, imported: Imported) -> None
             imported.keys["runtime.modelopt_source"] = source
         elif target != source or source not in _own_paths(launch, imported):
             imported.add("runtime.mounts", mount)
-    for name in values.keys() - {"nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "kill-on-bad-exit"}:
-        imported.add("launch.srun_flags", known_text(options[name].word, script, imported))
+    extra = (options[name].word for name in values if name not in _SET_BY_A_PLAN)
+    imported.add("launch.srun_flags", *(known_text(word, script, imported) for word in extra))
 
 
 def _own_paths(launch: Command, imported: Imported) -> list[str | None]:
@@ -118,14 +116,11 @@ def _own_paths(launch: Command, imported: Imported) -> list[str | None]:
 def _take_task(script: Script, launch: Command, program: Command, imported: Imported) -> None:
     for made in script.trace.assignments:
         if made.shell is launch.inner and made.variable.exported:
-            value = known_text(made.variable.value.text, script, imported)
-            imported.keys.setdefault("runtime.env", {})[made.name] = value
+            imported.set_variable(made.name, known_text(made.variable.value.text, script, imported))
     for command in script.trace.commands:
         if command.shell is not launch.inner or command is program or command.place.captured:
             continue
-        if command.name in ("pip", "pip3") and re.search(
-            r"modelopt|requirements", " ".join(command.arguments), re.I
-        ):
+        if command.name in ("pip", "pip3") and any(map(_OWN_INSTALL.search, command.arguments)):
             imported.remark("This install is left out; clusterq installs what it needs, once.", command.line)
         elif command.name not in ("", "set", "echo"):
             raise Tangled("each task runs more than the program", command.line)

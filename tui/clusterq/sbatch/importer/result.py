@@ -37,5 +37,8 @@ class Imported:
     def add(self, key: str, *items: str) -> None:
         self.keys[key] = [*self.keys.get(key, []), *items]
 
+    def set_variable(self, name: str, value: str) -> None:
+        self.keys.setdefault("runtime.env", {})[name] = value
+
     def remark(self, message: str, line: int | None = None) -> None:
         self.remarks.append(Remark(message, line))

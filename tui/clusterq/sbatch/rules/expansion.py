@@ -8,9 +8,8 @@ from clusterq.sbatch.launchers import Launcher, find_launcher
 from clusterq.sbatch.script import Script
 from clusterq.sbatch.shell.model import Command, Hole, Shell, Step
 
-PER_TASK = ("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID", "SLURM_GTIDS")
+_PER_TASK = ("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID", "SLURM_GTIDS")
 _PER_NODE = ("hostname", "HOSTNAME", "SLURMD_NODENAME")
-_SET_BY_LAUNCHERS = ("RANK", "LOCAL_RANK", "GROUP_RANK")
 
 
 def ranks_in_commands(script: Script) -> Iterator[Finding]:
@@ -33,7 +32,7 @@ def _in_launcher_flags(script: Script, launcher: Launcher) -> Iterator[Finding]:
     nodes = script.nodes_of(command.step) if command.step else None
     for name, value in launcher.flags.items():
         identifies_node = name in ("node-rank", "local-addr")
-        for hole in _expanded_once(script, value.text, PER_TASK + (_PER_NODE if identifies_node else ())):
+        for hole in _expanded_once(script, value.text, _PER_TASK + (_PER_NODE if identifies_node else ())):
             if nodes == 1:
                 continue
             if name == "node-rank" and launcher.ignores_node_rank:
@@ -57,10 +56,9 @@ def ranks_in_variables(script: Script) -> Iterator[Finding]:
             if not variable.exported or " " in variable.value.text:
                 continue
             # A launcher sets these anew, and takes its node rank from a flag, which has a rule of its own.
-            harmless = launched and (name in _SET_BY_LAUNCHERS or re.search(r"RANK|ID$", name))
+            if launched and re.search(r"RANK|ID$", name):
+                continue
             for hole in _expanded_once(script, variable.value.text, _differing(script, command.step)):
-                if harmless:
-                    continue
                 yield Finding(
                     "rank-expanded-once",
                     "warning",
@@ -71,7 +69,7 @@ def ranks_in_variables(script: Script) -> Iterator[Finding]:
 
 
 def _differing(script: Script, step: Step) -> tuple[str, ...]:
-    return tuple(name for name in PER_TASK if name != "SLURM_NODEID" or script.nodes_of(step) != 1)
+    return tuple(name for name in _PER_TASK if name != "SLURM_NODEID" or script.nodes_of(step) != 1)
 
 
 def _expanded_once(script: Script, text: str, names: tuple[str, ...]) -> list[Hole]:
@@ -111,8 +109,8 @@ def unexported_variables(script: Script) -> Iterator[Finding]:
         ):
             told.add(hole.name)
             assert hole.shell.parent
-            line = hole.shell.parent.variables.get(hole.name)
-            where = f" on line {line.line}" if line and line.line else ""
+            outer = hole.shell.parent.variables.get(hole.name)
+            where = f" on line {outer.line}" if outer and outer.line else ""
             message = (
                 f"{hole.name} is set{where} but not exported, so it is empty in the shell that reads it here."
             )

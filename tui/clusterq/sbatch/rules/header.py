@@ -147,7 +147,12 @@ def thin_requests(script: Script) -> Iterator[Finding]:
     if "time" not in request:
         message = "Without a time limit the job gets the partition's, and may wait longer to start."
         yield Finding("no-time-limit", "note", message, "Add #SBATCH --time.", first)
-    if "exclusive" in request and not any(name in request for name in _MEMORY):
+    # --exclusive=user and the like still share the node.
+    if (
+        "exclusive" in request
+        and not request.value("exclusive")
+        and not any(name in request for name in _MEMORY)
+    ):
         message = "--exclusive gives all of a node's CPUs and GPUs, but only the default memory."
         line = request.options["exclusive"].line or first
         yield Finding("exclusive-without-memory", "note", message, "Add #SBATCH --mem=0 for all of it.", line)

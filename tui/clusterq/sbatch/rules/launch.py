@@ -11,6 +11,7 @@ from clusterq.sbatch.script import Script
 from clusterq.sbatch.shell.model import Word
 
 _NODE_COUNT_NAMES = ("NNODES", "NUM_NODES", "N_NODES", "NUM_MACHINES", "NHOSTS", "WORLD_SIZE")
+_COUNTS_LISTED_GPUS = re.compile(r"nvidia-smi (-L|--list-gpus) *\| *wc")
 _USE_SLURMS = "Use $SLURM_JOB_NUM_NODES."
 
 
@@ -28,6 +29,10 @@ def node_counts(script: Script) -> Iterator[Finding]:
             yield Finding("hardcoded-node-count", severity, message, _USE_SLURMS, word.line)
         elif written > 1:
             yield _repeated(written, word.line)
+
+
+def node_counts_without_launcher(script: Script) -> Iterator[Finding]:
+    allocated = script.request.nodes
     if script.launchers:
         return
     for command in script.steps:
@@ -53,8 +58,9 @@ def _repeated(count: int, line: int) -> Finding:
 
 def step_sizes(script: Script) -> Iterator[Finding]:
     allocated = script.request.nodes
-    for command in script.steps if allocated and not script.is_heterogeneous else ():
-        assert allocated
+    if not allocated or script.is_heterogeneous:
+        return
+    for command in script.steps:
         assert command.own_step
         nodes = command.own_step.request.number("nodes") or 0
         if nodes > allocated:
@@ -68,23 +74,15 @@ def step_sizes(script: Script) -> Iterator[Finding]:
 def gpu_counts(script: Script) -> Iterator[Finding]:
     gpus = script.request.gpus_per_node
     # A plan may ask for more ranks than GPUs on purpose.
-    for launcher in (
-        script.launchers if gpus and not script.is_rendered and not script.is_heterogeneous else ()
-    ):
+    if not gpus or script.is_rendered or script.is_heterogeneous:
+        return
+    for launcher in script.launchers:
         word = launcher.flags.get("nproc-per-node", Word())
         ranks = whole_number(word.text)
-        if any(
-            re.search(r"nvidia-smi (-L|--list-gpus) *\| *wc", hole.written)
-            for hole in script.trace.holes_in(word.text)
-        ):
+        if any(_COUNTS_LISTED_GPUS.search(hole.written) for hole in script.trace.holes_in(word.text)):
             message = "nvidia-smi -L also prints a line for each MIG device, so the count can be too high."
             yield Finding("gpu-count-from-listing", "note", message, "Use $SLURM_GPUS_ON_NODE.", word.line)
-        if (
-            not ranks
-            or not gpus
-            or (ranks == gpus == 1)
-            or _tasks_per_node(script, launcher) not in (1, None)
-        ):
+        if not ranks or (ranks == gpus == 1) or _tasks_per_node(script, launcher) not in (1, None):
             continue
         fix = "Use $SLURM_GPUS_ON_NODE."
         if ranks > gpus and "exclusive" not in script.request:
@@ -131,9 +129,8 @@ def launcher_placement(script: Script) -> Iterator[Finding]:
 
 def _is_started_elsewhere(script: Script, launcher: Launcher) -> bool:
     """The first node's launcher may run in the batch shell, and the others' by ssh or srun."""
-    if script.trace.unclear_line or (
-        launcher.command.wrappers[:1] and not launcher.command.wrappers[0].is_literal
-    ):
+    wrappers = launcher.command.wrappers
+    if script.trace.unclear_line or (wrappers and not wrappers[0].is_literal):
         return True
     remote = any(command.name in ("ssh", "pdsh", "clush") for command in script.trace.commands)
     return remote or bool(script.steps) or any(other.command.step for other in script.launchers)
@@ -161,11 +158,8 @@ def srun_habits(script: Script) -> Iterator[Finding]:
     if not command or not command.own_step or not command.own_step.is_clear:
         return
     own, given = command.own_step.request, command.environment
-    if (
-        "kill-on-bad-exit" not in own
-        and "SLURM_KILL_BAD_EXIT" not in given
-        and (script.request.nodes or 0) > 1
-    ):
+    kills = "kill-on-bad-exit" in own or "SLURM_KILL_BAD_EXIT" in given
+    if (script.request.nodes or 0) > 1 and not kills:
         message = "If one task fails, the others wait for it, and hold their GPUs."
         yield Finding(
             "no-kill-on-bad-exit", "note", message, "Add --kill-on-bad-exit=1 to srun.", command.line

@@ -68,10 +68,8 @@ def node_local_folders(script: Script) -> Iterator[Finding]:
         if (_NODE_LOCAL.match(path) or script.is_variable(path[:1], "SLURM_TMPDIR", "LOCAL_SCRATCH"))
         and trace.shown(path) in shown
     ]
-    if not any(
-        assignment.name == "TMPDIR" and assignment.variable.value.is_literal
-        for assignment in trace.assignments
-    ):
+    moves_tmp = any(item.name == "TMPDIR" and item.variable.value.is_literal for item in trace.assignments)
+    if not moves_tmp:
         in_tmp = (hole for hole in trace.holes_in(used) if re.fullmatch(r"\$\(mktemp( -d)?\)", hole.written))
         made += [(hole.written, hole.line) for hole in in_tmp if not hole.shell.step]
     for path, line in made:
@@ -82,8 +80,8 @@ def node_local_folders(script: Script) -> Iterator[Finding]:
 
 def shared_files(script: Script) -> Iterator[Finding]:
     for command in script.steps:
-        for word in command.program[:2] if command.inner else ():
-            if word.is_literal and script.trace.written_file(word):
+        for word in command.program[:2]:
+            if command.inner and word.is_literal and script.trace.written_file(word):
                 message = f"Every job writes the same {word.text}, so two jobs at once run each other's."
                 yield Finding("shared-file", "note", message, "Put $SLURM_JOB_ID in its name.", command.line)
 
@@ -100,7 +98,7 @@ def unmounted_files(script: Script) -> Iterator[Finding]:
             yield Finding("not-mounted", "note", message, "Mount it, unless the image has it.", variable.line)
 
 
-def in_tasks(script: Script) -> Iterator[Finding]:
+def scontrol_in_container(script: Script) -> Iterator[Finding]:
     for command in script.trace.commands:
         mounts = command.step.request.value("container-mounts") if command.step else ""
         if (
@@ -111,10 +109,12 @@ def in_tasks(script: Script) -> Iterator[Finding]:
             message = "scontrol is called inside the container, and images rarely have it."
             fix = "Call it in the batch shell, and export the result."
             yield Finding("scontrol-in-container", "warning", message, fix, command.line)
-        installs = "install" in command.arguments[:3] and "pip" in (
-            command.name.rstrip("3"),
-            *command.arguments[:2],
-        )
+
+
+def installs_in_tasks(script: Script) -> Iterator[Finding]:
+    for command in script.trace.commands:
+        is_pip = command.name in ("pip", "pip3") or "pip" in command.arguments[:2]
+        installs = is_pip and "install" in command.arguments[:3]
         if not installs or not command.step or command.place.branches or script.is_one_task(command.step):
             continue
         # Each container has a file system of its own, but an editable install writes into the checkout.

@@ -10,19 +10,7 @@ from clusterq.sbatch.script import Script, is_chore
 from clusterq.sbatch.shell.model import Command
 
 _MAX_SHELLS = 50
-_CANNOT_FAIL = (
-    "pwd",
-    "date",
-    "hostname",
-    "dirname",
-    "basename",
-    "echo",
-    "whoami",
-    "id",
-    "expr",
-    "nproc",
-    "shuf",
-)
+_CANNOT_FAIL = "pwd date hostname dirname basename echo whoami id expr nproc shuf".split()
 
 
 def lost_exit_code(script: Script) -> Iterator[Finding]:

@@ -1,17 +1,14 @@
-"""Faults in the body's text: syntax, broken continuations, placeholders and tokens."""
+"""Faults in the body's text: syntax, broken continuations and tokens."""
 
 import re
 from collections.abc import Iterator
 
-from clusterq.base.findings import Finding
-from clusterq.sbatch import placeholders
+from tree_sitter import Node
+
+from clusterq.base.findings import Finding, Severity
 from clusterq.sbatch.script import Script
 from clusterq.sbatch.secrets import find_secrets
-from clusterq.sbatch.shell.model import Word
-from clusterq.sbatch.shell.syntax import ANGLE_PLACEHOLDER, syntax_error
-
-# Commands whose arguments are surely paths or names, and not patterns or prose.
-_TAKE_NAMES = ("cd", "source", ".", "module", "conda", "mkdir")
+from clusterq.sbatch.shell.syntax import syntax_error
 
 
 def syntax(script: Script) -> Iterator[Finding]:
@@ -30,34 +27,30 @@ def syntax(script: Script) -> Iterator[Finding]:
 
 
 def spaces_after_backslash(script: Script) -> Iterator[Finding]:
-    source = script.code.source
-    for match in re.finditer(r"(?<!\\)\\[ \t]+(#.*)?$", source.text, re.MULTILINE):
-        node, line = (
-            script.code.root.descendant_for_byte_range(match.start(), match.start() + 1),
-            source.lines[match.start()],
-        )
-        if node and not re.search("comment|string|heredoc", node.type) and line <= _last_line_read(script):
-            goes_on = line < len(script.lines) and script.lines[line].strip()[:1] not in ("", "#")
-            in_array = any(around and around.type == "array" for around in (node, node.parent))
-            cuts = goes_on and not in_array
-            effect = "the command ends here" if cuts else "the rest of the line becomes arguments"
-            message = f"The backslash is not the line's last character, so {effect}."
-            yield Finding(
-                "broken-continuation",
-                "error" if cuts else "warning",
-                message,
-                "Remove what follows it.",
-                line,
-            )
+    for node, line in _in_code(script, r"(?m)(?<!\\)\\[ \t]+(#.*)?$"):
+        goes_on = line < len(script.lines) and script.lines[line].strip()[:1] not in ("", "#")
+        in_array = any(around and around.type == "array" for around in (node, node.parent))
+        cuts = goes_on and not in_array
+        effect = "the command ends here" if cuts else "the rest of the line becomes arguments"
+        message = f"The backslash is not the line's last character, so {effect}."
+        severity: Severity = "error" if cuts else "warning"
+        yield Finding("broken-continuation", severity, message, "Remove what follows it.", line)
 
 
 def no_break_spaces(script: Script) -> Iterator[Finding]:
+    for _, line in _in_code(script, "\xa0"):
+        message = "This line holds a no-break space, which the shell takes as part of a word."
+        yield Finding("no-break-space", "warning", message, "Type a plain space instead.", line)
+
+
+def _in_code(script: Script, pattern: str) -> Iterator[tuple[Node, int]]:
+    """The node and line of each match outside comments, quotes and here-documents."""
     source = script.code.source
-    for match in re.finditer("\xa0", source.text):
-        node, line = script.code.root.descendant_for_byte_range(*match.span()), source.lines[match.start()]
+    for match in re.finditer(pattern, source.text):
+        node = script.code.root.descendant_for_byte_range(match.start(), match.start() + 1)
+        line = source.lines[match.start()]
         if node and not re.search("comment|string|heredoc", node.type) and line <= _last_line_read(script):
-            message = "This line holds a no-break space, which the shell takes as part of a word."
-            yield Finding("no-break-space", "warning", message, "Type a plain space instead.", line)
+            yield node, line
 
 
 def _last_line_read(script: Script) -> int:
@@ -66,7 +59,9 @@ def _last_line_read(script: Script) -> int:
 
 
 def stray_options(script: Script) -> Iterator[Finding]:
-    for command in script.trace.commands if not script.trace.unclear_line else ():
+    if script.trace.unclear_line:
+        return
+    for command in script.trace.commands:
         line = command.line
         if not command.words or not re.match(r"--[A-Za-z]", command.words[0].text):
             continue
@@ -78,55 +73,6 @@ def stray_options(script: Script) -> Iterator[Finding]:
         flag = script.trace.shown(command.words[0].text).partition("=")[0]
         message = f"The command ends here, because {why}. {flag} on line {line} runs as a command of its own."
         yield Finding("broken-continuation", "error", message, fix, above)
-
-
-def unfilled_placeholders(script: Script) -> Iterator[Finding]:
-    for word, is_sure in _words_to_fill(script):
-        found = placeholders.in_shell_word(word.text)
-        if not found:
-            continue
-        line = word.lines[word.text.index(found)]
-        written = script.lines[line - 1]
-        if found[0] in "<{":
-            # Quoted brackets have other uses: "<eos>", "{question}", 'shard-{index}.tar'.
-            is_bare = _is_unquoted(written, found)
-            is_whole = word.text == found or word.text.startswith(f"{found}/")
-            asks = re.search(r"(?i)your|path|fill|insert|here|<.*(name|dir\b|account|project|_id\b)", found)
-            if not ((is_bare and (is_whole or is_sure or found[0] == "<")) or (is_whole and asks)):
-                continue
-        message = f"The placeholder {script.trace.shown(found)} was never filled in."
-        yield Finding("placeholder", "error", message, "Replace it.", line)
-
-
-def _words_to_fill(script: Script) -> Iterator[tuple[Word, bool]]:
-    """Each with whether a placeholder in it is surely one, even as a part of the word."""
-    for made in script.trace.assignments:
-        if not made.place.branches:
-            for item in made.variable.items:
-                yield item, bool(re.search(r"PATH|DIR|HOME|IMAGE", made.name))
-    work = {command for command in script.work if not command.inner}
-    for command in script.trace.commands:
-        if command.name in _TAKE_NAMES or command in work:
-            for word in command.words:
-                yield _value_of(word), command.name in _TAKE_NAMES
-        else:
-            # Of a command that starts a shell, all but the code: that is looked at command by command.
-            for word in command.words[: -len(command.program)] if command.inner else ():
-                yield _value_of(word), False
-            for word in command.words:
-                if ANGLE_PLACEHOLDER.fullmatch(word.text) and _is_unquoted(
-                    script.lines[word.line - 1], word.text
-                ):
-                    yield word, False
-
-
-def _value_of(word: Word) -> Word:
-    return word[word.text.find("=") + 1 :]
-
-
-def _is_unquoted(line: str, found: str) -> bool:
-    before, present, _ = line.partition(found)
-    return bool(present) and not before.count('"') % 2 and not before.count("'") % 2
 
 
 def tokens(script: Script) -> Iterator[Finding]:

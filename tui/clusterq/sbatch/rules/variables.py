@@ -8,6 +8,8 @@ from clusterq.sbatch.request import whole_number
 from clusterq.sbatch.script import Script
 from clusterq.sbatch.shell.model import Assignment
 
+_USE_JOB_PORT = "Use $((20000 + SLURM_JOB_ID % 10000))."
+
 
 def set_twice(script: Script) -> Iterator[Finding]:
     earlier: dict[str, Assignment] = {}
@@ -26,7 +28,9 @@ def set_twice(script: Script) -> Iterator[Finding]:
 
 
 def visible_devices(script: Script) -> Iterator[Finding]:
-    for made in script.trace.assignments if script.request.asks_for_gpus else ():
+    if not script.request.asks_for_gpus:
+        return
+    for made in script.trace.assignments:
         if made.name == "CUDA_VISIBLE_DEVICES" and re.fullmatch(r"[\d,]+", made.variable.value.text):
             message = "This overrides the GPUs that Slurm assigns, and may name another job's."
             yield Finding("visible-devices", "note", message, "Remove it; Slurm sets it.", made.variable.line)
@@ -39,21 +43,19 @@ def ports(script: Script) -> Iterator[Finding]:
         port, line = made.variable.value.text, made.variable.line
         if whole_number(port):
             message = f"Two jobs on one node would both want port {port}."
-            yield Finding("fixed-port", "note", message, "Use $((20000 + SLURM_JOB_ID % 10000)).", line)
+            yield Finding("fixed-port", "note", message, _USE_JOB_PORT, line)
         for hole in script.trace.holes_in(port, deep=False):
             if re.match(r"\$\(\((?!.*(10#|\d\$)).*(tail -c|SLURM_JOB_?ID: *\(?-)", hole.written):
                 message = "$(( )) reads digits with a leading 0 as octal, so this fails for a job id ending in 0089."
-                yield Finding(
-                    "octal-port", "warning", message, "Use $((20000 + SLURM_JOB_ID % 10000)).", line
-                )
+                yield Finding("octal-port", "warning", message, _USE_JOB_PORT, line)
 
 
 def missing_port(script: Script) -> Iterator[Finding]:
-    for command in script.steps[-1:] if not script.launchers else ():
-        address = command.environment.get("MASTER_ADDR")
-        if address and "MASTER_PORT" not in script.source.text:
-            message = "MASTER_ADDR is set without MASTER_PORT, and torch.distributed needs both."
-            yield Finding("no-master-port", "note", message, "Export MASTER_PORT too.", address.line)
+    if script.launchers or not script.steps or "MASTER_PORT" in script.source.text:
+        return
+    if address := script.steps[-1].environment.get("MASTER_ADDR"):
+        message = "MASTER_ADDR is set without MASTER_PORT, and torch.distributed needs both."
+        yield Finding("no-master-port", "note", message, "Export MASTER_PORT too.", address.line)
 
 
 def moved_hub_home(script: Script) -> Iterator[Finding]:

@@ -1,23 +1,11 @@
-"""How variables and options change: by assignment, across branches, and into a child shell."""
+"""What becomes of variables across branches, and in a child shell."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from clusterq.sbatch.shell.model import Shell, Variable, Word
 
 Variables = dict[str, Variable]
-
-_LETTERS = {"e": "errexit", "a": "allexport"}
-
-
-def set_options(options: set[str], arguments: Sequence[str]) -> None:
-    """The arguments of `set`, of bash or of a shebang."""
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if re.fullmatch(r"[-+][A-Za-z]+", argument):
-            names = {_LETTERS[letter] for letter in argument if letter in _LETTERS}
-            names |= {following} if "o" in argument else set()
-            (options.update if argument[0] == "-" else options.difference_update)(names)
 
 
 def exported(shell: Shell) -> Variables:

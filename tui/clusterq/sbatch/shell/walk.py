@@ -10,10 +10,11 @@ from typing import Any
 from tree_sitter import Node
 
 from clusterq.sbatch.shell.assign import Assigner
+from clusterq.sbatch.shell.builtins import run_arithmetic, run_builtin, set_options
 from clusterq.sbatch.shell.expand import Expander
 from clusterq.sbatch.shell.model import Command, Place, Shell, TooTangled, Trace, Variable, Word
 from clusterq.sbatch.shell.syntax import Code
-from clusterq.sbatch.shell.variables import Variables, exported, merge_arms, set_options
+from clusterq.sbatch.shell.variables import Variables, exported, merge_arms
 from clusterq.sbatch.shell.wrappers import inner_code, unwrap
 
 _MAX_DEPTH = 60
@@ -99,15 +100,10 @@ class _Walker:
             self._assign.declaration(node, code, shell, self.place)
             self._record([], node, code, shell)
         elif kind == "test_command" or (kind == "compound_statement" and code.text(node).startswith("((")):
-            self._record(
-                [Word.at("test", code.line(node)), self._expand.value(node, code, shell)], node, code, shell
-            )
-            for name in (
-                re.findall(r"(\w+) *(?:\+\+|--|[-+*/]?=(?!=))", code.text(node)[:500])
-                if kind != "test_command"
-                else ()
-            ):
-                shell.variables.pop(name, None)
+            words = [Word.at("test", code.line(node)), self._expand.value(node, code, shell)]
+            self._record(words, node, code, shell)
+            if kind != "test_command":
+                run_arithmetic(code.text(node), shell)
         elif kind == "function_definition" and len(children) > 1:
             self._functions[code.text(children[0])] = (children[1], code)
         elif kind in ("if_statement", "case_statement", *_LOOPS):
@@ -191,22 +187,8 @@ class _Walker:
             self._run_text(Word.join(words[1:], " "), shell)
         else:
             self._record(words, node, code, shell, prefix, stdin, bool(redirects))
-        if name == "set":
-            set_options(shell.options, [word.text for word in words[1:]])
-        elif name == "shift":
-            shell.arguments = None
-        elif name == "read" and stdin and any(re.fullmatch(r"-r?d", word.text) for word in words):
-            # `read -d '' NAME <<END` stores the whole text.
-            shell.variables[words[-1].text] = Variable(
-                (stdin[: len(stdin.text.rstrip())],), line=code.line(node)
-            )
-        elif name in ("read", "mapfile", "readarray", "let") or [word.text for word in words[:2]] == [
-            "printf",
-            "-v",
-        ]:
-            for word in words[1:]:
-                shell.variables.pop(re.split(r"\W", word.text)[0], None)
-        elif name in ("cat", "tee") and stdin and (path := words[-1] if name == "tee" else target):
+        run_builtin(words, stdin, code.line(node), shell)
+        if name in ("cat", "tee") and stdin and (path := words[-1] if name == "tee" else target):
             earlier = self.trace.written_file(path) if appends else None
             self._spend(len(earlier.text) // 100 if earlier else 0)
             self.trace.files[self.trace.file_name(path)] = Word.join([earlier or Word(), stdin])

@@ -1,0 +1,69 @@
+"""An srun step as a plan: its options, and the program that it starts once for each rank."""
+
+import re
+
+from clusterq.sbatch.importer.container import take_pyxis
+from clusterq.sbatch.importer.known import known_text
+from clusterq.sbatch.importer.result import Imported, Tangled
+from clusterq.sbatch.script import JOB_COUNTS, Script
+from clusterq.sbatch.shell.model import Command, Word
+from clusterq.sbatch.shell.wrappers import PYTHON
+
+_RANK_VARIABLES = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "NODE_RANK": "SLURM_NODEID"}
+# What a plan sets for each task.
+TASK_VARIABLES = (*_RANK_VARIABLES, "WORLD_SIZE")
+
+
+def take_ranks(script: Script, program: Command, imported: Imported) -> None:
+    """srun starts the program itself, once for each rank."""
+    step = program.step
+    tasks = script.tasks_per_node_of(step) if step and step.tool == "srun" else None
+    if not tasks or imported.keys.get("resources.ntasks_per_node", tasks) != tasks:
+        raise Tangled("the launch is not one srun with the job's own tasks", program.line)
+    words = [known_text(word.text, script, imported) for word in (*program.wrappers, *program.program)]
+    # A plan sets RANK and WORLD_SIZE for each task, which would mislead a program that starts ranks itself.
+    if imported.keys["resources.gpus_per_node"] > tasks or not PYTHON.fullmatch(program.name):
+        raise Tangled("the program may start ranks of its own", program.line)
+    for made in script.trace.assignments:
+        value = made.variable.value.text
+        if made.name in _RANK_VARIABLES and not script.is_variable(value, _RANK_VARIABLES[made.name]):
+            raise Tangled(f"it sets {made.name} in a way of its own", made.variable.line)
+        if made.name == "WORLD_SIZE" and not _is_task_count(script, made.variable.value, tasks):
+            raise Tangled("it sets WORLD_SIZE in a way of its own", made.variable.line)
+    imported.keys |= {"launch.launcher": "srun", "resources.ntasks_per_node": tasks}
+    imported.keys["command"] = words[1:] if words[0] == "exec" else words
+    imported.remark("Each task gets its own RANK, LOCAL_RANK and WORLD_SIZE from clusterq.", program.line)
+
+
+def _is_task_count(script: Script, value: Word, tasks_per_node: int) -> bool:
+    if value.is_literal:
+        return value.text == str(tasks_per_node * (script.request.nodes or 0))
+    holes = script.trace.holes_in(value.text)
+    names = {hole.name for hole in holes} - {""}
+    is_product = re.fullmatch(r"\$\(\([ ${}A-Z_]+\*[ ${}A-Z_]+\)\)", holes[0].written) and len(names) == 2
+    factors = {*JOB_COUNTS["nodes"], *JOB_COUNTS["ntasks-per-node"]}
+    return script.is_variable(value.text, *JOB_COUNTS["ntasks"]) or bool(is_product and names <= factors)
+
+
+def take_step(script: Script, launch: Command, imported: Imported) -> None:
+    step = launch.own_step
+    if not step:
+        return
+    if launch.inner and launch.wrappers:
+        raise Tangled("the task's shell is started through another program", launch.line)
+    if step.tool != "srun" or not step.is_clear or script.nodes_of(step) != script.request.nodes:
+        raise Tangled("the step is not a plain srun on all of the job's nodes", launch.line)
+    flags: dict[str, str | None] = {}
+    for name, option in step.request.options.items():
+        repeats_job = name in JOB_COUNTS and (
+            script.is_variable(option.value, *JOB_COUNTS[name]) or option.value == script.request.value(name)
+        )
+        if repeats_job or name in ("nodes", "ntasks", "ntasks-per-node", "label", "kill-on-bad-exit"):
+            continue
+        if name != "jobid" or not script.is_variable(option.value, "SLURM_JOBID", "SLURM_JOB_ID"):
+            flags[name] = option.value and known_text(option.value, script, imported)
+    imported.keys["launch.mpi"] = flags.pop("mpi", None)
+    take_pyxis(script, flags, imported)
+    imported.add(
+        "launch.srun_flags", *(f"--{name}={value}" if value else f"--{name}" for name, value in flags.items())
+    )
