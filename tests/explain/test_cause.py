@@ -3,7 +3,7 @@
 import pytest
 
 from clusterq.explain.failure import Known, diagnose_logs, diagnose_text
-from clusterq.explain.whereabouts import expand_nodelist
+from clusterq.slurm.nodelist import expand_nodelist
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 EXITED = "srun: error: n2: task 1: Exited with exit code 1\n"

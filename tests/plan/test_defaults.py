@@ -41,6 +41,14 @@ def test_four_hours_capped_by_the_partition(limit, expected):
     assert draft({}, cluster(max_seconds=limit)).plan.resources.time == expected
 
 
+@pytest.mark.parametrize(
+    ("given", "nodes"),
+    [({"nodelist": "n[1-2],m7"}, 3), ({"nodelist": "n1"}, 1), ({"nodelist": "n[1-4]", "nodes": 1}, 1)],
+)
+def test_a_job_gets_the_nodes_that_it_names(given, nodes):
+    assert draft({"resources": given}, cluster()).plan.resources.nodes == nodes
+
+
 def test_a_gpu_job_leaves_a_default_partition_without_gpus():
     site = Cluster(
         (node("c1", "", partitions=("cpu",)), node()), (Partition("cpu", is_default=True), Partition("gpu"))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from clusterq.base.errors import BadInput
 from clusterq.plan.draft import make_draft
-from clusterq.plan.layers import parse_assignment
+from clusterq.plan.flag_values import flags_as_values, parse_assignment
 from clusterq.plan.profile import Profile, load_profile
 from clusterq.plan.storage import read_values, to_toml
 from support.cluster import clusterq_json
@@ -155,6 +155,15 @@ def test_an_unquoted_time_is_taken_as_meant(write):
 )
 def test_set_reaches_any_key(assignment, expected):
     assert parse_assignment(assignment) == expected
+
+
+@pytest.mark.parametrize(
+    ("gres", "gpu_type", "count"),
+    [("gpu", None, 1), ("gpu:4", None, 4), ("gpu:h100", "h100", 1), ("gpu:h100:2", "h100", 2)],
+)
+def test_gres_is_read_as_sbatch_reads_it(gres, gpu_type, count):
+    resources = flags_as_values({"gres": gres})["resources"]
+    assert (resources.get("gpu_type"), int(resources["gpus_per_node"])) == (gpu_type, count)
 
 
 @settings(max_examples=200, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -126,7 +126,7 @@ def test_a_folder_on_the_login_nodes_own_disk():
         ("time-limit", cluster(max_seconds=3600), {"time": "61"}, {"time": "60"}),
         ("time-limit", cluster(max_seconds=3600), {"time": "UNLIMITED"}, {"time": ""}),
         ("node-count", cluster(max_nodes=2), {"nodes": 3}, {"nodes": 2}),
-        ("node-count", cluster(), {"nodelist": "n[1-2]"}, {"nodes": 2}),
+        ("node-count", cluster(max_nodes=2), {"nodelist": "n[1-3]"}, {"nodelist": "n[1-2]"}),
         ("node-count", cluster(), {"nodes": 5}, {"nodes": 4}),
         ("nodes-down", cluster(node(), node("n2", state=("DOWN",))), {"nodes": 2}, {"nodes": 1}),
         ("gpu-count", cluster(), {"gpus_per_node": 9}, {"gpus_per_node": 8}),

@@ -13,7 +13,6 @@ import pytest
 
 from clusterq.actions.planning import Planner
 from clusterq.base.errors import SlurmUnreachable
-from clusterq.slurm import commands
 from support.cluster import (
     CLUSTERQ,
     clusterq,
@@ -94,10 +93,13 @@ def test_a_submit_that_gets_no_answer_is_found_again_and_exists_once(own_sandbox
     checked = planner.check({"command": ["sleep", "600"], "launch": {"launcher": "srun"}})
     controller = daemon(own_sandbox, "slurmctld")
     controller.suspend()
-    monkeypatch.setitem(commands.run.__kwdefaults__, "timeout", 2)
+    monkeypatch.setenv("CLUSTERQ_TIMEOUT", "2")
     with pytest.raises(SlurmUnreachable, match="may have been accepted"):
         planner.submit(checked)
+    assert "CLUSTERQ_TIMEOUT" in clusterq("jobs", status=3).stderr
     controller.resume()
+    monkeypatch.delenv("CLUSTERQ_TIMEOUT")
+    assert "whole number" in clusterq("jobs", status=2, env={"CLUSTERQ_TIMEOUT": "1m"}).stderr
     job_id = wait_until(lambda: slurm("squeue", "--noheader", "--format=%i"))
     (job,) = clusterq_json("jobs")
     assert job["job_id"] == json.loads(Path(job["run_dir"], "run.json").read_text())["job_id"] == job_id
@@ -119,9 +121,10 @@ def test_a_submit_during_a_restart_of_the_controller_exists_once(own_sandbox):
 def test_a_submit_that_never_reached_the_controller_is_listed_as_such(own_sandbox, monkeypatch):
     planner = Planner()
     checked = planner.check({"command": ["sleep", "600"], "launch": {"launcher": "srun"}})
-    monkeypatch.setitem(commands.run.__kwdefaults__, "timeout", 1)
+    monkeypatch.setenv("CLUSTERQ_TIMEOUT", "1")
     with controller_stopped(own_sandbox), pytest.raises(SlurmUnreachable):
         planner.submit(checked)
+    monkeypatch.delenv("CLUSTERQ_TIMEOUT")
     (job,) = clusterq_json("jobs")
     assert (job["job_id"], job["reason"]) == (None, "sbatch never answered, and Slurm has no such job")
 

@@ -1,6 +1,7 @@
 """Accounts, QOS limits and sacct, with a real slurmdbd and MariaDB. RECORD_SLURM=1 keeps sacctmgr's output."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -110,3 +111,62 @@ def test_limits_are_checked_and_history_comes_from_sacct(accounted):
     assert {"state": "COMPLETED", "name": "a|b", "gpus": 2}.items() <= listed[theirs].items()
     assert len(listed) == 2
     assert clusterq("logs", theirs).stdout == "theirs\n"
+
+
+@pytest.fixture
+def far_cluster(accounted, own_sandbox, tmp_path):
+    """A second controller on the same database. Its one node has no daemon, so its jobs wait."""
+    config = Path(os.environ["SLURM_CONF"]).read_text()
+    address = config.split("localhost(")[1].split(")")[0]
+    port, node_port = free_ports(address, 2)
+    settings = {
+        "ClusterName": "far",
+        "SlurmctldPort": port,
+        "StateSaveLocation": tmp_path / "far-state",
+        "SlurmctldPidFile": tmp_path / "far.pid",
+        "SlurmctldLogFile": tmp_path / "far.log",
+        "NodeName": f"far-1 NodeAddr={address} Port={node_port} CPUs=4 RealMemory=8000",
+        "PartitionName": "remote Nodes=ALL Default=YES",
+    }
+    shared = re.sub(rf"(?m)^({'|'.join(settings)})=.*\n", "", config)
+    (tmp_path / "far.conf").write_text(
+        shared + "".join(f"{key}={value}\n" for key, value in settings.items())
+    )
+    for command in (
+        "cluster far",
+        "account vision cluster=far",
+        f"user {current_user()} account=vision cluster=far",
+    ):
+        slurm("sacctmgr", "-i", "add", *command.split())
+    controller = daemon(own_sandbox, "slurmctld")
+    environ = controller.environ() | {"SLURM_CONF": str(tmp_path / "far.conf")}
+    subprocess.run([controller.exe(), "-f", tmp_path / "far.conf"], env=environ, check=True)
+    wait_until(lambda: succeeds("sinfo", "--clusters=far"))
+
+
+def test_one_login_node_serves_two_clusters(far_cluster, tmp_path):
+    far = {"SLURM_CLUSTERS": "far"}
+    script = tmp_path / "job.sbatch"
+    script.write_text("#!/bin/bash\n#SBATCH --clusters=far\n#SBATCH --hold\ntrue\n")
+    submitted = clusterq("submit", script, "--force")
+    assert "export SLURM_CLUSTERS=far" in submitted.stderr
+    by_script = submitted.stdout.split()[-1]
+    assert clusterq_json("jobs") == []
+    assert "set SLURM_CLUSTERS=far" in clusterq("why", by_script, status=2).stderr
+
+    by_plan = clusterq_json("submit", "--launcher=srun", "--directive=--hold", "--", "true", env=far)
+    listed = {job["job_id"]: job for job in clusterq_json("jobs", env=far)}
+    assert listed.keys() == {by_script, by_plan["job_id"]}
+    assert all(
+        job["run_dir"] and (job["partition"], job["state"]) == ("remote", "PENDING")
+        for job in listed.values()
+    )
+    assert clusterq_json("why", by_script, env=far)["kind"] == "held"
+    assert "remote" in clusterq("gpus", env=far).stdout
+
+    clusterq("cancel", *listed, env=far)
+    foreign = slurm("sbatch", "--parsable", "--clusters=far", "--wrap=true").partition(";")[0]
+    clusterq("cancel", foreign, env=far)
+    wait_until(lambda: foreign not in slurm("squeue", "--clusters=far", "--states=all"), seconds=200)
+    states = {job["job_id"]: job["state"] for job in clusterq_json("jobs", env=far)}
+    assert states == dict.fromkeys([*listed, foreign], "CANCELLED")

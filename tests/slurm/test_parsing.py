@@ -4,7 +4,8 @@ import pytest
 
 from clusterq.base.units import parse_duration
 from clusterq.slurm.gres import count_gpus, parse_gpus
-from clusterq.slurm.jobs import Job, expand_log_pattern
+from clusterq.slurm.jobs import Job
+from clusterq.slurm.log_pattern import expand_log_pattern
 from clusterq.slurm.scontrol import parse_nodes
 from support.plans import node
 

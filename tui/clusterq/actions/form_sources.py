@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from clusterq.actions.choice import Choice
 from clusterq.actions.form import PlanForm, unsent_path
-from clusterq.actions.planning import Planner, profile_for_rerun, values_of_run
+from clusterq.actions.planning import Planner, rerun
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding
 from clusterq.base.units import counted
-from clusterq.plan.layers import stack
 from clusterq.plan.profile import load_profile
 from clusterq.plan.storage import Values, read_values
 from clusterq.plan.template_catalogue import read_template, template_paths
@@ -40,7 +39,8 @@ def start_from(point: str) -> Start:
     if not which:
         raise BadInput("No file is named.", "Give the path of a plan or a script.")
     path = Path(os.path.expanduser(which))  # noqa: PTH111 (Path's raises for an unknown user)
-    from clusterq.actions.scripts import import_script, is_script
+    from clusterq.actions.scripts import import_script
+    from clusterq.sbatch.source import is_script
 
     if not is_script(path):
         return Start(PlanForm.of(read_values(path)), planner, path.name, [])
@@ -51,8 +51,8 @@ def start_from(point: str) -> Start:
 
 
 def start_from_run(run: Run, changes: Values) -> Start:
-    form = PlanForm.of(stack(values_of_run(run), changes))
-    return Start(form, Planner(profile_for_rerun(run, load_profile())), f"job {run.job_id} again", [])
+    planner, values = rerun(run, changes)
+    return Start(PlanForm.of(values), planner, f"job {run.job_id} again", [])
 
 
 def starting_points() -> list[Choice]:

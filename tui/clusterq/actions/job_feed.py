@@ -33,7 +33,7 @@ class Queue:
 
 def _is_on_its_way(tracked: TrackedJob, asked: float) -> bool:
     """A run directory is made before its job, so squeue may not have heard of it yet."""
-    is_new = tracked.run is not None and tracked.run.created > asked - commands.TIMEOUT
+    is_new = tracked.run is not None and tracked.run.created > asked - commands.timeout_seconds()
     return is_new and tracked.job.state == "UNKNOWN"
 
 

@@ -7,24 +7,15 @@ from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.runs.tracking import TrackedJob, find_job, refresh
 from clusterq.slurm.jobs import JOB_ID, control
 
+_JSON_FIELDS = """
+name user partition state reason nodes nodelist gpus elapsed time_limit submitted started ended exit_status
+""".split()
+
 
 def as_json(tracked: TrackedJob) -> dict[str, Any]:
-    job = tracked.job
-    fields = (
-        "name",
-        "user",
-        "partition",
-        "state",
-        "reason",
-        "nodes",
-        "nodelist",
-        "gpus",
-        "elapsed",
-        "time_limit",
-    )
     return {
-        "job_id": job.id or None,
-        **{key: getattr(job, key) for key in (*fields, "submitted", "started", "ended", "exit_status")},
+        "job_id": tracked.job.id or None,
+        **{key: getattr(tracked.job, key) for key in _JSON_FIELDS},
         "run_dir": str(tracked.run.folder) if tracked.run else None,
         "log": str(tracked.log_path()),
     }

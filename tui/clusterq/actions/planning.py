@@ -7,11 +7,11 @@ from pathlib import Path
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.base.findings import Finding, errors_in
-from clusterq.base.units import format_duration, parse_duration
+from clusterq.base.units import counted, format_bytes, format_duration, parse_duration
 from clusterq.plan.draft import Draft, make_draft
 from clusterq.plan.layers import nest, stack, without
 from clusterq.plan.model import WORKLOADS
-from clusterq.plan.profile import Profile
+from clusterq.plan.profile import Profile, load_profile
 from clusterq.plan.storage import Values, read_values
 from clusterq.plan.template_catalogue import read_template
 from clusterq.preflight import checks
@@ -43,6 +43,20 @@ class Checked:
     def exit_status(self) -> int:
         rules = {finding.rule for finding in errors_in(self.findings)}
         return BadInput.exit_status if rules & checks.BAD_INPUT_RULES else int(bool(rules))
+
+    @property
+    def summary(self) -> str:
+        resources = self.draft.plan.resources
+        gpu = f"{resources.gpu_type} GPU" if resources.gpu_type else "GPU"
+        parts = [
+            f"{counted(resources.nodes, 'node')} x {counted(resources.gpus_per_node or 0, gpu)}",
+            resources.partition and f"partition {resources.partition}",
+            resources.cpus_per_task and f"{counted(resources.cpus_per_task, 'CPU')} a task",
+            resources.mem and f"{'all' if resources.mem == '0' else resources.mem} memory a node",
+            resources.time and f"limit {resources.time}",
+            self.memory and f"about {format_bytes(self.memory.total)} needed a rank",
+        ]
+        return f"{self.draft.plan.name}: {', '.join(str(part) for part in parts if part)}"
 
 
 @dataclass
@@ -174,20 +188,19 @@ def values_of_run(run: Run) -> Values:
     return without(read_values(run.plan_path), run.defaulted)
 
 
-def profile_for_rerun(run: Run, profile: Profile) -> Profile:
-    """The run's plan already holds what its profile said."""
-    return Profile(profile.path, run.folder.parent, profile.gpu_memory_gib)
+def rerun(run: Run, changes: Values, site: str | None = None) -> tuple[Planner, Values]:
+    """The run's plan already holds what its profile said, so only a profile that is named is laid over it."""
+    profile = load_profile(site)
+    if not site:
+        profile = Profile(profile.path, run.folder.parent, profile.gpu_memory_gib)
+    return Planner(profile), stack(values_of_run(run), profile.plan_values, changes)
 
 
 def describe_start(shape: Shape) -> str:
     if shape.start is None:
         return "now" if shape.free_now else "unknown"
     wait = shape.start - time.time()
+    if wait < 30 and shape.free_now:
+        return "now"
     # Slurm puts the start a year ahead when a job in the way has no time limit.
-    return (
-        "now"
-        if wait < 30 and shape.free_now
-        else "unknown"
-        if wait > 360 * 86400
-        else f"in {format_duration(max(wait, 0))}"
-    )
+    return "unknown" if wait > 360 * 86400 else f"in {format_duration(max(wait, 0))}"

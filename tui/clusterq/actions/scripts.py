@@ -12,9 +12,9 @@ from clusterq.plan.model import Plan
 from clusterq.plan.profile import Profile
 from clusterq.plan.storage import Values, plan_values
 from clusterq.preflight.account import check_account
-from clusterq.preflight.limits import check_limits
+from clusterq.preflight.limits import check_limits, waits_for_repairs
 from clusterq.runs.record import Run
-from clusterq.runs.submit_script import script_environ, submit_script
+from clusterq.runs.submit_script import submit_script
 from clusterq.runs.tracking import cluster_name
 from clusterq.sbatch import overrides
 from clusterq.sbatch.importer.convert import import_source
@@ -23,14 +23,13 @@ from clusterq.sbatch.lint import lint
 from clusterq.sbatch.options import Option
 from clusterq.sbatch.rules.places import missing_folders
 from clusterq.sbatch.script import Script
-from clusterq.sbatch.source import is_script, read_source
-from clusterq.slurm import commands
+from clusterq.sbatch.secrets import without_real_secrets
+from clusterq.sbatch.source import read_source
+from clusterq.slurm import sbatch
 from clusterq.slurm.accounting import read_entitlements
 from clusterq.slurm.commands import SlurmAbsent, SlurmRefused
 from clusterq.slurm.jobs import current_user
 from clusterq.slurm.reader import read_cluster
-
-__all__ = ["CheckedScript", "ImportedScript", "check_script", "import_script", "is_script", "submit_checked"]
 
 # The options that each of the cluster's findings is about, to give it a line.
 _ABOUT = {
@@ -62,6 +61,11 @@ class CheckedScript:
     options: list[Option]
     findings: list[Finding]
     asked_cluster: bool
+
+    @property
+    def shown(self) -> str:
+        """Its text, without tokens."""
+        return without_real_secrets(self.script.source.raw).decode(errors="replace")
 
 
 def import_script(path: Path) -> ImportedScript:
@@ -111,16 +115,12 @@ def _cluster_findings(script: Script, options: list[Option]) -> Iterator[Finding
             if name in request
         ]
         yield replace(finding, line=next(filter(None, about), first_line))
-    # It also refuses to name a start while nodes are down, though it would queue the job.
-    if errors_in(findings) or any(finding.rule in ("nodes-down", "partition-state") for finding in findings):
+    if errors_in(findings) or waits_for_repairs(findings):
         return
     # The directives alone, so that the body goes nowhere.
-    header = ["#!/bin/sh", *(script.lines[number - 1] for number in script.header.lines), "true\n"]
+    directives = [script.lines[number - 1] for number in script.header.lines]
     try:
-        words = [option.word for option in options]
-        commands.run(
-            "sbatch", "--test-only", *words, stdin="\n".join(header).encode(), environ=script_environ()
-        )
+        sbatch.estimate_start(directives, [option.word for option in options], sbatch.environ_as_typed())
     except SlurmRefused as refusal:
         yield Finding(
             "sbatch", "error", refusal.cause, "Change the directives to suit this cluster.", first_line

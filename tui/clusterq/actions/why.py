@@ -1,6 +1,7 @@
 """Why a job waits or failed, and the resubmit that would help."""
 
 import os
+import shlex
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -10,29 +11,15 @@ from typing import Any
 
 from clusterq.actions.planning import Planner, describe_start, values_of_run
 from clusterq.base.errors import BadInput, ClusterqError
-from clusterq.explain.diagnosis import Diagnosis, Evidence, Remedy
+from clusterq.explain.diagnosis import Diagnosis, Remedy
 from clusterq.explain.failure import diagnose_logs
 from clusterq.explain.job import explain_ended, explain_requeue, explain_running
 from clusterq.explain.pending import explain_pending
 from clusterq.explain.remedies import remedy_for
-from clusterq.explain.view import diagnosis_view
-from clusterq.plan.layers import stack
-from clusterq.plan.storage import Values
-from clusterq.runs.record import Run
+from clusterq.plan.flags import PANELS
 from clusterq.runs.tracking import TrackedJob, find_job
 from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.jobs import JOB_ID
-
-__all__ = [
-    "Diagnosis",
-    "Evidence",
-    "Remedy",
-    "as_json",
-    "diagnosis_view",
-    "remedied_values",
-    "why",
-    "why_job",
-]
 
 # A shape has to gain this much to be worth losing the job's place in the queue.
 _WORTHWHILE_SECONDS = 300
@@ -85,12 +72,20 @@ def why_job(tracked: TrackedJob) -> Diagnosis:
     return found
 
 
-def remedied_values(run: Run, remedy: Remedy) -> Values:
-    """The run's plan with the remedy, for `Planner.check`. Cancel the job first if it has not ended."""
-    return stack(values_of_run(run), remedy.values)
+def resubmit_line(tracked: TrackedJob, remedy: Remedy) -> str:
+    spellings = {flag.key: flag.spellings.split()[0] for flags in PANELS.values() for flag in flags}
+    words = ["clusterq", "resubmit", tracked.job.parent_id]
+    for key, value in remedy.changes.items():
+        if value is True:
+            words.append(spellings[key].partition("/")[0])
+        elif key != "command":
+            words += [f"{spellings[key]}={item}" for item in (value if isinstance(value, list) else [value])]
+    words += ["--", *remedy.changes["command"]] if "command" in remedy.changes else []
+    cancel = "" if tracked.job.has_ended else f"clusterq cancel {shlex.quote(tracked.job.id)} && "
+    return cancel + shlex.join(words)
 
 
-def as_json(found: Diagnosis) -> dict[str, Any]:
+def as_json(found: Diagnosis, tracked: TrackedJob | None) -> dict[str, Any]:
     plain = ("kind", "summary", "host", "rank", "fix", "certain", "notes", "start", "will_start")
     return {
         **{key: getattr(found, key) for key in plain},
@@ -99,6 +94,8 @@ def as_json(found: Diagnosis) -> dict[str, Any]:
             line.path and {"file": str(line.path), "offset": line.offset} for line in found.evidence
         ],
         "remedy": found.remedy and {"description": found.remedy.description, "values": found.remedy.values},
+        "job_id": tracked and tracked.job.id,
+        "resubmit": resubmit_line(tracked, found.remedy) if tracked and found.remedy else None,
     }
 
 

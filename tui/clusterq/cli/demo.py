@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from clusterq.cli.entry import has_terminal
-from clusterq.cli.output import JsonFlag, err, out, print_json, say
+from clusterq.cli.options import JsonFlag
+from clusterq.cli.output import err, out, print_json, say
 
 
 def demo(

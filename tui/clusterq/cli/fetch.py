@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from clusterq.base.errors import BadInput, ClusterqError
-from clusterq.cli.output import JsonFlag, out, print_json, print_problem, say
-from clusterq.cli.submit import SiteOption
+from clusterq.cli.options import JsonFlag, SiteOption
+from clusterq.cli.output import out, print_json, print_problem, say
 
 
 def fetch(

@@ -1,14 +1,19 @@
 """`fit`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from clusterq.base.units import format_bytes
-from clusterq.cli.output import JsonFlag, print_json, print_problem, print_table
+from clusterq.cli.options import JsonFlag, SiteOption, TemplateOption
+from clusterq.cli.output import print_json, print_problem, print_table
 from clusterq.cli.plan_flags import with_plan_flags
-from clusterq.cli.submit import PlanArgument, SiteOption, TemplateOption
+
+PlanArgument = Annotated[
+    Path | None, typer.Argument(metavar="PLAN.toml", help="A plan file.", show_default=False)
+]
 
 
 @with_plan_flags

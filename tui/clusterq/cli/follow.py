@@ -87,7 +87,8 @@ def exit_with_outcome(ended: TrackedJob | None) -> None:
 
 def _headline(update: Update) -> Text:
     job = update.tracked.job
-    where = f" on {job.nodelist}" if job.nodelist else f" ({job.reason})" if job.reason else ""
+    why = f" ({job.reason})" if job.reason else ""
+    where = f" on {job.nodelist}" if job.nodelist else why
     outage = f" {update.slurm_error} Still following the log." if update.slurm_error else ""
     return Text.assemble(f"Job {job.id} is ", state_text(job.state), printable(f"{where}.{outage}"))
 

@@ -1,6 +1,7 @@
 """`gpus`."""
 
-from clusterq.cli.output import JsonFlag, out, print_json, print_table, say
+from clusterq.cli.options import JsonFlag
+from clusterq.cli.output import out, print_json, print_table, say
 
 _BAR_CELLS = 20
 

@@ -1,16 +1,16 @@
 """`jobs`, `logs`, `cancel` and `report`."""
 
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.text import Text
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.units import format_duration
 from clusterq.cli import completion
+from clusterq.cli.options import JobArgument, JsonFlag
 from clusterq.cli.output import (
-    JobArgument,
-    JsonFlag,
     out,
     print_json,
     print_problem,
@@ -18,6 +18,11 @@ from clusterq.cli.output import (
     say,
     state_text,
 )
+
+if TYPE_CHECKING:
+    from clusterq.slurm.jobs import Job
+
+_HEADINGS = (*"JOB NAME USER STATE PARTITION NODES GPUS TIME SUBMITTED".split(), "WHERE OR WHY")
 
 
 def jobs(
@@ -46,35 +51,22 @@ def jobs(
     elif not found:
         say("No jobs. Start one with `clusterq submit`.")
     else:
-        print_table(
-            (
-                "JOB",
-                "NAME",
-                "USER",
-                "STATE",
-                "PARTITION",
-                "NODES",
-                "GPUS",
-                "TIME",
-                "SUBMITTED",
-                "WHERE OR WHY",
-            ),
-            (
-                (
-                    job.id or "?",
-                    job.name,
-                    job.user,
-                    state_text(job.state),
-                    job.partition or "-",
-                    str(job.nodes),
-                    str(job.gpus),
-                    format_duration(job.elapsed) if job.elapsed else "-",
-                    time.strftime("%m-%dT%H:%M", time.localtime(job.submitted)) if job.submitted else "-",
-                    job.nodelist or job.reason,
-                )
-                for job, _, _ in found
-            ),
-        )
+        print_table(_HEADINGS, (_row(tracked.job) for tracked in found))
+
+
+def _row(job: "Job") -> tuple[str | Text, ...]:
+    return (
+        job.id or "?",
+        job.name,
+        job.user,
+        state_text(job.state),
+        job.partition or "-",
+        str(job.nodes),
+        str(job.gpus),
+        format_duration(job.elapsed) if job.elapsed else "-",
+        time.strftime("%m-%dT%H:%M", time.localtime(job.submitted)) if job.submitted else "-",
+        job.nodelist or job.reason,
+    )
 
 
 def logs(

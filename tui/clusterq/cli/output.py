@@ -3,27 +3,15 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Any
 
-import typer
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from clusterq.base.findings import Finding
 from clusterq.base.text import printable
-from clusterq.cli import completion
-
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-JobArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="JOB",
-        help="A job id, or a run directory.",
-        show_default=False,
-        autocompletion=completion.job_ids,
-    ),
-]
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
@@ -55,6 +43,20 @@ def print_problem(severity: str, cause: str, fix: str = "") -> None:
 def print_findings(findings: Iterable[Finding]) -> None:
     for finding in findings:
         print_problem(finding.severity, finding.message, finding.fix)
+
+
+def print_findings_in(path: Path, findings: list[Finding], console: Console) -> None:
+    """As compilers do, so that editors can jump to the line."""
+
+    def shown(text: str) -> str:
+        return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+    for finding in findings:
+        severity = (f"{finding.severity}: ", SEVERITY_STYLES[finding.severity])
+        place, rule = shown(f"{path}:{finding.line}: "), (f" [{finding.rule}]", "dim")
+        console.print(Text.assemble(place, severity, shown(finding.message), rule), soft_wrap=True)
+        if finding.fix:
+            console.print(f"  {shown(finding.fix)}", soft_wrap=True)
 
 
 def state_text(state: str) -> Text:

@@ -40,11 +40,11 @@ def with_plan_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(ctx: typer.Context, **arguments: Any) -> None:
+        from clusterq.plan.flag_values import flags_as_values
+
         given = {flag.key: arguments.pop(_parameter_name(flag)) for flag, _ in flags}
         given["command"] = ctx.meta["command"]
-        command(
-            _as_values({key: value for key, value in given.items() if value not in (None, [])}), **arguments
-        )
+        command(flags_as_values(given), **arguments)
 
     own = list(inspect.signature(command).parameters.values())[1:]
     context = inspect.Parameter("ctx", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)
@@ -60,7 +60,8 @@ def _parameter_name(flag: Flag) -> str:
 
 def _parameter(flag: Flag, panel: str) -> inspect.Parameter:
     """Values stay text, so that flags and plan files are checked by the same rules."""
-    kind = list[str] if flag.metavar.endswith("...") else str if flag.metavar else bool
+    one = str if flag.metavar else bool
+    kind = list[str] if flag.metavar.endswith("...") else one
     option = typer.Option(
         *flag.spellings.split(),
         metavar=flag.metavar.removesuffix("...") or None,
@@ -73,24 +74,3 @@ def _parameter(flag: Flag, panel: str) -> inspect.Parameter:
     return inspect.Parameter(
         _parameter_name(flag), inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
-
-
-def _as_values(given: dict[str, Any]) -> dict[str, Any]:
-    from clusterq.plan.layers import nest, parse_assignment, stack
-
-    assignments = [parse_assignment(assignment) for assignment in given.pop("set", [])]
-    if variables := [item.partition("=") for item in given.pop("runtime.env", [])]:
-        given["runtime.env"] = {name: value for name, equals, value in variables if equals}
-        if names := [name for name, equals, _ in variables if not equals]:
-            given["runtime.pass_env"] = names
-    others = []
-    if gres := given.pop("gres", None):
-        for item in gres.split(","):
-            name, _, count = item.partition(":")
-            if name == "gpu":
-                given |= {"resources.gpu_request": "gres", "resources.gpus_per_node": count or "1"}
-            else:
-                others.append(item)
-    if others:
-        given["resources.directives"] = [*given.get("resources.directives", []), f"--gres={','.join(others)}"]
-    return stack(nest(given), *assignments)

@@ -4,7 +4,8 @@ from dataclasses import asdict
 
 from rich.table import Table
 
-from clusterq.cli.output import JsonFlag, out, print_json
+from clusterq.cli.options import JsonFlag
+from clusterq.cli.output import out, print_json
 from clusterq.plan.recipes import DEFAULT_RECIPE, Recipe, catalogue
 
 

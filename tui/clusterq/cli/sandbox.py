@@ -5,7 +5,8 @@ import shlex
 import typer
 
 from clusterq.base.errors import SlurmUnreachable
-from clusterq.cli.output import JsonFlag, print_json, say
+from clusterq.cli.options import JsonFlag
+from clusterq.cli.output import print_json, say
 
 sandbox = typer.Typer(
     help="A private, real Slurm on this machine, for trying things and for tests.", no_args_is_help=True

@@ -1,20 +1,17 @@
-"""`check` and `import`, and `submit` when it is given a script."""
+"""`check` and `import`."""
 
 import sys
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
-from clusterq.base.errors import BadInput
-from clusterq.base.findings import Finding, errors_in
-from clusterq.base.text import printable
+from clusterq.base.findings import errors_in
 from clusterq.base.units import counted
-from clusterq.cli.output import SEVERITY_STYLES, JsonFlag, err, out, print_json, say
+from clusterq.cli.options import JsonFlag
+from clusterq.cli.output import out, print_findings_in, print_json, say
 
 ScriptArgument = Annotated[
     Path, typer.Argument(metavar="SCRIPT", help="An sbatch script.", show_default=False)
@@ -41,7 +38,7 @@ def check(
             {"findings": list(map(asdict, checked.findings)), "cluster_checked": checked.asked_cluster}
         )
     else:
-        _print_findings(script, checked.findings, out)
+        print_findings_in(script, checked.findings, out)
         counts = Counter(finding.severity for finding in checked.findings)
         summary = ", ".join(
             counted(counts[name], name) for name in ("error", "warning", "note") if counts[name]
@@ -70,62 +67,3 @@ def import_(script: ScriptArgument, json_output: JsonFlag = False) -> None:
     sys.stdout.flush()
     for remark in imported.not_understood:
         say(remark)
-
-
-def submit_script(
-    path: Path,
-    flags: dict[str, Any],
-    template: str | None,
-    site: str | None,
-    *,
-    dry_run: bool,
-    force: bool,
-    follow: bool,
-    json_output: bool,
-) -> None:
-    from clusterq.actions.scripts import check_script, submit_checked
-    from clusterq.cli.submit import announce
-    from clusterq.plan.profile import load_profile
-    from clusterq.sbatch.secrets import without_real_secrets
-
-    if template:
-        raise BadInput(
-            "A script is submitted unchanged, so it takes no --template.", "Give one or the other."
-        )
-    profile, arguments = load_profile(site), flags.pop("command", [])
-    checked = check_script(path, flags)
-    _print_findings(path, [finding for finding in checked.findings if finding.severity != "note"], err)
-    failed = bool(errors_in(checked.findings))
-    if dry_run or (failed and not force):
-        shown = (
-            {"script": without_real_secrets(checked.script.source.raw).decode(errors="replace")}
-            if dry_run
-            else {}
-        )
-        if json_output:
-            print_json(
-                {"job_id": None, "run_dir": None, "findings": list(map(asdict, checked.findings)), **shown}
-            )
-        elif dry_run:
-            sys.stdout.buffer.write(shown["script"].encode())
-        else:
-            say("Nothing was submitted. Mend the errors, or add --force.")
-        raise typer.Exit(int(failed and not force))
-    if failed:
-        say("Submitting all the same, because of --force.")
-    run = submit_checked(checked, profile, arguments, force=force)
-    announce(run, checked.findings, follow=follow, json_output=json_output)
-
-
-def _print_findings(path: Path, findings: list[Finding], console: Console) -> None:
-    """As compilers do, so that editors can jump to the line."""
-
-    def shown(text: str) -> str:
-        return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
-
-    for finding in findings:
-        severity = (f"{finding.severity}: ", SEVERITY_STYLES[finding.severity])
-        place, rule = shown(f"{path}:{finding.line}: "), (f" [{finding.rule}]", "dim")
-        console.print(Text.assemble(place, severity, shown(finding.message), rule), soft_wrap=True)
-        if finding.fix:
-            console.print(f"  {shown(finding.fix)}", soft_wrap=True)

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from clusterq.base.errors import SlurmUnreachable
 from clusterq.base.text import printable
-from clusterq.cli.output import SEVERITY_STYLES, JsonFlag, out, print_json, say
-from clusterq.cli.submit import SiteOption
+from clusterq.cli.options import JsonFlag, SiteOption
+from clusterq.cli.output import SEVERITY_STYLES, out, print_json, say
 
 _STYLES = {"ok": "bold green", **SEVERITY_STYLES}
 
@@ -50,10 +50,12 @@ def doctor(site: SiteOption = None, json_output: JsonFlag = False) -> None:
     results = list(examine(site))
     if json_output:
         print_json({"checks": [asdict(result) for result in results]})
-    for result in () if json_output else results:
-        line = Text.assemble(
-            (f"{result.status:8}", _STYLES[result.status]), f"{result.check:11}", printable(result.message)
-        )
-        out.print(line.append(f"\n{'':19}{result.fix}" if result.fix else ""), soft_wrap=True)
+    else:
+        for result in results:
+            status = (f"{result.status:8}", _STYLES[result.status])
+            fix = f"\n{'':19}{printable(result.fix)}" if result.fix else ""
+            out.print(
+                Text.assemble(status, f"{result.check:11}", printable(result.message), fix), soft_wrap=True
+            )
     if failed := {result.check for result in results if result.status == "error"}:
         raise typer.Exit(SlurmUnreachable.exit_status if "slurm" in failed else 1)

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from clusterq.cli import completion
-from clusterq.cli.output import JsonFlag, print_json, print_table
+from clusterq.cli.options import JsonFlag
+from clusterq.cli.output import print_json, print_table
 
 
 def templates(

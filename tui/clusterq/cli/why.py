@@ -1,6 +1,5 @@
 """`why`."""
 
-import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,11 +8,11 @@ from rich.console import Console
 from clusterq.base.errors import ClusterqError
 from clusterq.base.text import printable
 from clusterq.cli import completion
-from clusterq.cli.output import JsonFlag, err, out, print_json, print_problem
-from clusterq.plan.flags import PANELS
+from clusterq.cli.options import JsonFlag
+from clusterq.cli.output import err, out, print_json, print_problem
 
 if TYPE_CHECKING:
-    from clusterq.actions.why import Diagnosis, Remedy
+    from clusterq.explain.diagnosis import Diagnosis
     from clusterq.runs.tracking import TrackedJob
 
 _UNWRAPPED = 10_000
@@ -39,8 +38,7 @@ def why(
 
     found, tracked = actions.why(reference)
     if json_output:
-        command = resubmit_line(tracked, found.remedy) if tracked and found.remedy else None
-        print_json(actions.as_json(found) | {"job_id": tracked and tracked.job.id, "resubmit": command})
+        print_json(actions.as_json(found, tracked))
     else:
         print_diagnosis(found, tracked, out)
 
@@ -56,7 +54,8 @@ def print_why_it_failed(tracked: "TrackedJob") -> None:
 
 
 def print_diagnosis(found: "Diagnosis", tracked: "TrackedJob | None", console: Console) -> None:
-    from clusterq.actions.why import diagnosis_view
+    from clusterq.actions.why import resubmit_line
+    from clusterq.explain.view import diagnosis_view
 
     # In a pipe or a file, a wrapped line of evidence would be lost to grep.
     unwrapped = (
@@ -66,16 +65,3 @@ def print_diagnosis(found: "Diagnosis", tracked: "TrackedJob | None", console: C
     if tracked and found.remedy:
         console.print(printable(f"Run it again {found.remedy.description}:"), soft_wrap=True)
         console.print(printable(f"  {resubmit_line(tracked, found.remedy)}"), soft_wrap=True)
-
-
-def resubmit_line(tracked: "TrackedJob", remedy: "Remedy") -> str:
-    spellings = {flag.key: flag.spellings.split()[0] for flags in PANELS.values() for flag in flags}
-    words = ["clusterq", "resubmit", tracked.job.parent_id]
-    for key, value in remedy.changes.items():
-        if value is True:
-            words.append(spellings[key].partition("/")[0])
-        elif key != "command":
-            words += [f"{spellings[key]}={item}" for item in (value if isinstance(value, list) else [value])]
-    words += ["--", *remedy.changes["command"]] if "command" in remedy.changes else []
-    cancel = "" if tracked.job.has_ended else f"clusterq cancel {shlex.quote(tracked.job.id)} && "
-    return cancel + shlex.join(words)

@@ -13,11 +13,11 @@ from clusterq.explain.catalogue import catalogue
 from clusterq.explain.cause import RESTARTING_KINDS
 from clusterq.explain.diagnosis import UNKNOWN, Diagnosis, Evidence
 from clusterq.explain.failure import Known, diagnose_logs, diagnose_text, from_rule
-from clusterq.explain.whereabouts import expand_nodelist
 from clusterq.runs.events import EventReader, RankStatus
 from clusterq.runs.tracking import TrackedJob
 from clusterq.slurm.cluster import Cluster, Node
 from clusterq.slurm.jobs import Job
+from clusterq.slurm.nodelist import expand_nodelist
 
 # Few answers need the nodes' states, so they are read on demand.
 ReadCluster = Callable[[], Cluster | None]

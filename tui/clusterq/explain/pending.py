@@ -11,12 +11,12 @@ from typing import Any
 
 from clusterq.base.units import counted, format_duration
 from clusterq.explain.diagnosis import UNKNOWN, Diagnosis, Evidence, Remedy
-from clusterq.explain.whereabouts import expand_nodelist
 from clusterq.plan.model import Resources
 from clusterq.preflight.account import binding_limits
 from clusterq.slurm.accounting import Entitlements
 from clusterq.slurm.cluster import Availability, Cluster, Partition
 from clusterq.slurm.jobs import Job
+from clusterq.slurm.nodelist import expand_nodelist
 
 _RESOURCES = {"gres": "GPUs", "cpu": "CPUs", "mem": "memory", "node": "nodes", "billing": "billing units"}
 # Slurm puts the start a year ahead when a job in the way has no time limit.

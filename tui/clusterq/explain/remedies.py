@@ -4,12 +4,12 @@ import re
 
 from clusterq.base.units import format_duration, parse_duration, parse_memory_mib
 from clusterq.explain.diagnosis import Diagnosis, Remedy
-from clusterq.explain.whereabouts import expand_nodelist
 from clusterq.plan.model import Plan
 from clusterq.plan.placement import suitable_nodes
 from clusterq.preflight.account import binding_limits
 from clusterq.slurm.accounting import Entitlements
 from clusterq.slurm.cluster import Cluster
+from clusterq.slurm.nodelist import expand_nodelist
 
 
 def remedy_for(
@@ -42,15 +42,17 @@ def _without_node(host: str | None, plan: Plan, cluster: Cluster | None) -> Reme
     if not bad or (cluster and not set(bad) <= {node.name for node in cluster.nodes}):
         return None
     excluded = dict.fromkeys([*expand_nodelist(resources.exclude or ""), *bad])
-    changes = {"resources.exclude": ",".join(excluded)}
+    changes: dict[str, object] = {"resources.exclude": ",".join(excluded)}
     if set(bad) & set(expand_nodelist(resources.nodelist or "")):
         # All of it: Slurm 22.05 refuses a part of the nodes by name together with an exclusion.
         changes["resources.nodelist"] = ""
-    if (
-        cluster
-        and len({node.name for node in suitable_nodes(cluster, resources)} - set(excluded)) < resources.nodes
-    ):
-        return None
+        if resources.nodes > 1:
+            # The count may have come from the list.
+            changes["resources.nodes"] = resources.nodes
+    if cluster:
+        left = [node for node in suitable_nodes(cluster, resources) if node.name not in excluded]
+        if len(left) < resources.nodes:
+            return None
     return Remedy(f"without {host}", changes)
 
 
@@ -59,12 +61,11 @@ def _more_time(plan: Plan, cluster: Cluster | None, entitlements: Entitlements |
     if not had:
         return None
     limits = [2 * had]
-    for partition in cluster.partitions_named(plan.resources.partition)[:1] if cluster else []:
-        limits += [partition.max_seconds] if partition.max_seconds else []
-        if entitlements and (
-            binding := binding_limits(plan.resources, partition, entitlements).get("seconds")
-        ):
-            limits.append(binding[1])
+    if cluster and (partitions := cluster.partitions_named(plan.resources.partition)):
+        limits += filter(None, [partitions[0].max_seconds])
+        binding = binding_limits(plan.resources, partitions[0], entitlements) if entitlements else {}
+        if "seconds" in binding:
+            limits.append(binding["seconds"][1])
     if min(limits) > had:
         return Remedy("with more time", {"resources.time": format_duration(min(limits))})
     return Remedy("to go on from its last save", {}) if plan.quantize else None

@@ -2,16 +2,15 @@
 
 import re
 from dataclasses import dataclass
-from itertools import product
 
 from clusterq.explain.catalogue import Role
 from clusterq.explain.scan import Hit
+from clusterq.slurm.nodelist import expand_ranges
 
 _NCCL_PREFIX = re.compile(r"([A-Za-z][\w.-]{0,80}):\d+:\d+ \[\d+\]|\[([A-Za-z][\w.-]{0,80}):\d+[\]:]")
 _NAMED_RANK = re.compile(r"(?i)\[(?:[^][]{0,60}[ ,])?rank[ =:]?(\d{1,6})\]")
 _SUMMARY_FIELD = re.compile(r"\s*(host|rank|exitcode) +: (-?[\w.-]{1,255})")
 _MAX_SUMMARIES, _SUMMARY_BYTES = 128, 16 * 1024
-_MAX_NODES = 100_000
 
 
 @dataclass(frozen=True)
@@ -22,25 +21,6 @@ class _Failure:
     host: str
     rank: int
     status: str
-
-
-def expand_nodelist(nodelist: str) -> list[str]:
-    """`gpu-[08-10,12]` as its names."""
-    names: list[str] = []
-    for item in re.findall(r"(?:[^,\[\]]|\[[\d,-]+\])+", nodelist):
-        parts = re.split(r"\[(.*?)\]", item)
-        choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
-        names += ("".join(name) for name, _ in zip(product(*choices), range(_MAX_NODES), strict=False))
-    return names
-
-
-def _numbers(ranges: str) -> list[str]:
-    spans = re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", ranges)
-    return [
-        str(number).zfill(len(first))
-        for first, last in spans
-        for number in range(int(first), int(last or first) + 1)[:_MAX_NODES]
-    ][:_MAX_NODES]
 
 
 def locate(
@@ -130,7 +110,7 @@ def _entry_for(hit: Hit, rank: int | None, failures: list[_Failure]) -> _Failure
 
 def _task_for(hit: Hit, rank: int | None, exits: list[Hit]) -> Hit | None:
     if rank is not None:
-        return next((item for item in exits if str(rank) in _numbers(item.groups["tasks"])), None)
+        return next((item for item in exits if str(rank) in expand_ranges(item.groups["tasks"])), None)
     same_line = [item for item in exits if item.line.offset == hit.line.offset]
     suspects = same_line or [item for item in exits if not re.search("Terminated|Killed", item.line.text)]
     return suspects[0] if len(suspects) == 1 else None

@@ -26,7 +26,9 @@ class Block(NamedTuple):
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
         offset = self.start
-        for raw in self.data.removesuffix(b"\n").split(b"\n") if self.data else ():
+        if not self.data:
+            return
+        for raw in self.data.removesuffix(b"\n").split(b"\n"):
             yield offset, raw
             offset += len(raw) + 1
 

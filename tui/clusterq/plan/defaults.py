@@ -10,11 +10,12 @@ from typing import Any
 
 from clusterq.base.units import format_duration, parse_duration
 from clusterq.plan.layers import merge, nest
-from clusterq.plan.model import Plan
+from clusterq.plan.model import Plan, Section
 from clusterq.plan.placement import gpus_for, suitable_nodes
 from clusterq.plan.recipes import find_recipe
 from clusterq.plan.storage import plan_values, validate
 from clusterq.slurm.cluster import Cluster, Node
+from clusterq.slurm.nodelist import expand_nodelist
 
 DEFAULT_SECONDS = 4 * 3600
 WARN_SECONDS = 300
@@ -26,7 +27,7 @@ def fill_defaults(plan: Plan, cluster: Cluster | None) -> tuple[Plan, list[str]]
     """The complete plan, and the dotted keys that were filled, which a resubmit works out anew."""
     cluster = cluster or Cluster((), ())
     # Each step may use what the earlier ones filled. A body brings its own resources and environment.
-    steps: list[Callable[[Plan, Cluster], Defaults]] = [_name]
+    steps: list[Callable[[Plan, Cluster], Defaults]] = [_name, _nodes]
     if not plan.body:
         steps += [_environment, _quantization, _gpus, _partition, _share_of_node, _time, _warning]
     filled: list[str] = []
@@ -38,10 +39,9 @@ def fill_defaults(plan: Plan, cluster: Cluster | None) -> tuple[Plan, list[str]]
 
 
 def _is_unset(plan: Plan, dotted_key: str) -> bool:
-    value: Any = plan
-    for name in dotted_key.split("."):
-        value = getattr(value, name)
-    return value is None or value == []
+    table, _, name = dotted_key.rpartition(".")
+    section: Section = getattr(plan, table) if table else plan
+    return name not in section.model_fields_set or getattr(section, name) in (None, [])
 
 
 def _short_name(path: str) -> str:
@@ -56,6 +56,12 @@ def _name(plan: Plan, _: Cluster) -> Defaults:
     programs = [word for word in plan.command if not re.match(r"-|(.*/)?(python[\d.]*|bash|sh)$", word)]
     inline = "-c" in plan.command[:2]
     return {"name": _short_name(programs[0].removesuffix(".py")) if programs and not inline else "job"}
+
+
+def _nodes(plan: Plan, _: Cluster) -> Defaults:
+    """As sbatch does, the job gets all the nodes that it names."""
+    named = set(expand_nodelist(plan.resources.nodelist or ""))
+    return {"resources.nodes": len(named)} if len(named) > 1 else {}
 
 
 def _environment(plan: Plan, _: Cluster) -> Defaults:
@@ -77,15 +83,12 @@ def _quantization(plan: Plan, _: Cluster) -> Defaults:
         return {}
     recipe = find_recipe(plan.quantize.recipe)
     folder = f"{_short_name(plan.quantize.model)}-{_short_name(recipe.format.lower())}"
-    defaults: Defaults = {
-        "quantize.export_dir": str(Path(plan.launch.workdir or "", folder)),
-    }
+    defaults: Defaults = {"quantize.export_dir": str(Path(plan.launch.workdir or "", folder))}
     if recipe.resumes:
         defaults["requeue.enabled"] = True
     if runs_in_one_process(plan):
-        defaults[
-            "launch.nproc_per_node" if plan.launch.launcher == "torchrun" else "resources.ntasks_per_node"
-        ] = 1
+        by_torchrun = plan.launch.launcher == "torchrun"
+        defaults["launch.nproc_per_node" if by_torchrun else "resources.ntasks_per_node"] = 1
     return defaults
 
 

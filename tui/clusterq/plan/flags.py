@@ -14,7 +14,7 @@ class Flag(NamedTuple):
 PANELS = {
     "Resources, named as in sbatch": (
         Flag("name", "--job-name -J", "NAME", "The job's name."),
-        Flag("resources.nodes", "--nodes -N", "N", "Nodes. Default: 1."),
+        Flag("resources.nodes", "--nodes -N", "N", "Nodes. Default: 1, or all of --nodelist."),
         Flag("resources.gpus_per_node", "--gpus-per-node", "[TYPE:]N", "GPUs on each node. Default: 1."),
         Flag("resources.gpu_type", "--gpu-type", "TYPE", "A type that `clusterq gpus` lists."),
         Flag("resources.partition", "--partition -p", "NAME", "The partition."),

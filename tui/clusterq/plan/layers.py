@@ -1,14 +1,11 @@
 """Precedence: partial plans laid over one another, the later one winning."""
 
 import copy
-import tomllib
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, get_origin
+from typing import Any
 
-from clusterq.base.errors import BadInput
-from clusterq.plan.model import WORKLOADS, Plan
-from clusterq.plan.storage import Values, field_types
+from clusterq.plan.model import WORKLOADS
+from clusterq.plan.storage import Values
 
 # A site's mounts and directives still apply when a plan brings its own. An empty list clears them.
 _ADDED_TO = {"mounts", "pass_env", "directives", "srun_flags"}
@@ -97,20 +94,3 @@ def sbatch_variables(environ: Mapping[str, str]) -> Values:
     return nest(
         {f"resources.{key}": environ[name] for name, key in _SBATCH_DEFAULTS.items() if environ.get(name)}
     )
-
-
-def parse_assignment(assignment: str) -> Values:
-    """One `--set key=value`. The table may be left out where only one has that key."""
-    key, equals, text = assignment.partition("=")
-    if not equals:
-        raise BadInput(f"--set {key} has no value.", "Write it as in --set resources.mem=64G.")
-    fields = field_types(Plan)
-    if key not in fields:
-        candidates = [known for known in fields if known.rpartition(".")[2] == key.replace("-", "_")]
-        key = candidates[0] if len(candidates) == 1 else key
-    if text and get_origin(fields.get(key)) in (list, dict):
-        with suppress(ValueError):
-            if text.startswith(("[", "{")):
-                return nest({key: tomllib.loads(f"value = {text}")["value"]})
-        return nest({key: [text]})
-    return nest({key: text})

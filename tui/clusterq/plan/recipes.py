@@ -4,8 +4,7 @@
 """
 
 import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
@@ -13,20 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from clusterq.base.errors import BadInput, did_you_mean
+from clusterq.plan.recipe_file import read_recipe_file
 
 DEFAULT_RECIPE = "general/ptq/nvfp4_default-kv_fp8_cast"
 KV_CACHE_FORMATS = ("none", "fp8", "fp8_cast", "nvfp4", "nvfp4_cast")
-
-_SHARDING_METHODS = {"none", "max", "mse", "smoothquant"}
-# For YAML files: block size, and bits per weight with the scales.
-_FORMATS = {
-    "nvfp4": (16, 4.5),
-    "mxfp4": (32, 4.25),
-    "mxfp8": (32, 8.25),
-    "int4": (128, 4.25),
-    "int8": (None, 8.0),
-    "fp8": (None, 8.0),
-}
 
 
 @dataclass(frozen=True)
@@ -102,86 +91,18 @@ def _serving_gpus(weights: Sequence[str], at_run_time: Sequence[str | None]) -> 
 
 
 def _describe_file(path: Path) -> Recipe:
-    """Only ModelOpt can follow a file's imports, so whatever is in doubt is taken to need one process."""
-    import yaml
-
-    try:
-        document = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        problem = " ".join(str(error).split())
-        raise BadInput(f"The recipe {path} cannot be read: {problem}.", "Fix the file.") from error
-    if not isinstance(document, dict) or not ("quantize" in document or "$import" in document):
-        raise BadInput(
-            f"{path} is not a quantization recipe: it has no `quantize` section.",
-            "docs/quantization.md shows one.",
-        )
-    imports = document["imports"] if isinstance(document.get("imports"), dict) else {}
-    base = _by_name().get(str(imports.get(str(document.get("$import")))))
-    if base and "quantize" not in document:
-        return replace(base, name=str(path))
-
-    quantize = document["quantize"] if isinstance(document.get("quantize"), dict) else {}
-    algorithm = quantize.get("algorithm", "max" if "quant_cfg" in quantize else "unknown")
-    stages = algorithm if isinstance(algorithm, list) else [algorithm]
-    method = "+".join(
-        str((s.get("method", "unknown") if isinstance(s, dict) else s) or "none") for s in stages
-    )
-    tables = list(_tables(quantize))
-    imported = [Path(str(target)).name for target in imports.values()]
-    shards = (
-        method in _SHARDING_METHODS
-        and not any(map(_needs_one_process, tables))
-        and not any("affine" in name for name in imported)
-    )
-
-    named = {word for name in imported if not name.startswith("kv_") for word in re.split("[_-]", name)}
-    blocks = {name: _FORMATS[name][0] for name in _FORMATS if name in named}
-    blocks.update(filter(None, map(_inline_format, tables)))
-    weights = sorted(blocks)
+    file = read_recipe_file(path)
+    if file.alias_of in _by_name():
+        return replace(_by_name()[file.alias_of], name=str(path))
     return Recipe(
         name=str(path),
         description="From a file",
-        format="+".join(weights) or "unknown",
-        method=method,
-        block_size=max(filter(None, blocks.values()), default=None),
-        weight_bits=max((_FORMATS[name][1] for name in weights), default=16.0),
-        shards=shards,
-        resumes=shards,
-        gpus=_serving_gpus(weights, weights) if weights else "unknown",
+        format="+".join(file.weights) or "unknown",
+        method=file.method,
+        block_size=file.block_size,
+        weight_bits=file.weight_bits,
+        shards=file.shards,
+        resumes=file.shards,
+        gpus=_serving_gpus(file.weights, file.weights) if file.weights else "unknown",
         all_layers=False,
     )
-
-
-def _tables(node: object) -> Iterator[dict[Any, Any]]:
-    if isinstance(node, dict):
-        yield node
-        node = list(node.values())
-    if isinstance(node, list):
-        for child in node:
-            yield from _tables(child)
-
-
-def _needs_one_process(table: dict[Any, Any]) -> bool:
-    layerwise = table["layerwise"] if isinstance(table.get("layerwise"), dict) else {}
-    return bool(
-        table.get("bias")
-        or table.get("moe_calib_experts_ratio")
-        or table.get("calibrator", "max") != "max"
-        or (layerwise.get("enable") and layerwise.get("get_qdq_activations_from_prev_layer", True))
-    )
-
-
-def _inline_format(rule: dict[Any, Any]) -> tuple[str, int | None] | None:
-    """The format and block size of a rule that spells out a weight quantizer."""
-    settings = rule.get("cfg")
-    if "weight" not in str(rule.get("quantizer_name")) or not isinstance(settings, dict):
-        return None
-    blocks = settings["block_sizes"] if isinstance(settings.get("block_sizes"), dict) else {}
-    # Bits are written as 4, [2, 1] or e2m1.
-    bits, scale_bits = (
-        re.sub(r"\D", "", str(v)) for v in (settings.get("num_bits"), blocks.get("scale_bits"))
-    )
-    element = {"4": "int4", "8": "int8", "21": "fp4", "43": "fp8"}.get(bits, "")
-    name = {"43": "nv", "80": "mx"}.get(scale_bits, "") + element
-    block = blocks.get(-1)
-    return (name, block if isinstance(block, int) else None) if name in _FORMATS else None

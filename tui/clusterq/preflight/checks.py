@@ -21,17 +21,10 @@ from clusterq.slurm.commands import SlurmRefused
 
 # Findings that say the request itself is wrong, as opposed to this cluster not granting it.
 BAD_INPUT_RULES = frozenset(
-    {
-        "missing-path",
-        "export-dir",
-        "unknown-partition",
-        "gpu-type",
-        "placeholder",
-        "model",
-        "dataset",
-        "nemo-file",
-    }
-    | {"missing-packages", "mount", "image", "own-directive", "log-path", "recipe", "block-size"}
+    """
+    block-size dataset export-dir gpu-type image log-path missing-packages missing-path model mount nemo-file
+    own-directive placeholder recipe unknown-partition
+    """.split()
 )
 _FETCH = "Download it first, on the login node, with `clusterq fetch {}`."
 # Below this, a download does not hold the GPUs for long.
@@ -81,8 +74,7 @@ def check_cluster(plan: Plan, cluster: Cluster, entitlements: Entitlements | Non
         try:
             cached_start(plan)
         except SlurmRefused as refusal:
-            # It also refuses to name a start while nodes are down, though it would queue the job.
-            if not any(finding.rule in ("nodes-down", "partition-state") for finding in findings):
+            if not limits.waits_for_repairs(findings):
                 findings.append(Finding("sbatch", "error", refusal.cause, "--dry-run shows the request."))
     return findings
 

@@ -2,14 +2,14 @@
 
 import json
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from clusterq.base.errors import BadInput, ClusterqError
+from clusterq.base.threads import start_thread
 from clusterq.plan.model import Runtime
 from clusterq.plan.tokens import redact
 from clusterq.preflight.model_facts import ModelFacts, Tensor, read_folder
@@ -97,19 +97,12 @@ def list_files(repo: str, kind: str) -> dict[str, int]:
 
 def _within(seconds: float, repo: str, request: Callable[[], Result]) -> Result:
     """A firewall that drops packets, or a name server that is silent, outlasts the client's own timeouts."""
-    answer: Future[Result] = Future()
-
-    def work() -> None:
-        try:
-            answer.set_result(request())
-        except Exception as error:
-            answer.set_exception(translate(error, repo))
-
-    threading.Thread(target=work, daemon=True).start()
-    try:
-        return answer.result(seconds)
-    except TimeoutError:
-        raise HubUnreachable(f"The hub did not answer within {seconds} s.") from None
+    answer = start_thread(request)
+    if not wait([answer], seconds).done:
+        raise HubUnreachable(f"The hub did not answer within {seconds} s.")
+    if error := answer.exception():
+        raise translate(error, repo)
+    return answer.result()
 
 
 def translate(error: BaseException, repo: str) -> ClusterqError:
@@ -135,9 +128,8 @@ def translate(error: BaseException, repo: str) -> ClusterqError:
                 "The hub rejected your token.", "Log in again with `hf auth login`, or fix HF_TOKEN."
             )
         return HubUnreachable(f"The hub answered {error.response.status_code} for {repo}.")
-    return HubUnreachable(
-        f"The hub cannot be reached: {redact(str(error).partition(chr(10))[0]).rstrip('.')}."
-    )
+    reason = redact(str(error).partition("\n")[0]).rstrip(".")
+    return HubUnreachable(f"The hub cannot be reached: {reason}.")
 
 
 def _gated(repo: str, *, has_token: bool) -> HubRefused:

@@ -16,16 +16,10 @@ def check_limits(plan: Plan, cluster: Cluster) -> list[Finding]:
         return []
     known = [partition.name for partition in cluster.partitions]
     choose = f"Choose one with -p: {', '.join(known)}."
-    for name in plan.resources.partition.split(",") if plan.resources.partition else ():
-        if name not in known:
-            return [
-                Finding(
-                    "unknown-partition",
-                    "error",
-                    f"There is no partition {name}.",
-                    did_you_mean(name, known) + choose,
-                )
-            ]
+    for name in (plan.resources.partition or "").split(","):
+        if name and name not in known:
+            fix = did_you_mean(name, known) + choose
+            return [Finding("unknown-partition", "error", f"There is no partition {name}.", fix)]
     partitions = cluster.partitions_named(plan.resources.partition)
     if not partitions:
         return [Finding("no-partition", "warning", "This cluster has no default partition.", choose)]
@@ -38,6 +32,11 @@ def check_limits(plan: Plan, cluster: Cluster) -> list[Finding]:
         for partition in partitions
     ]
     return min(verdicts, key=lambda findings: sum(finding.severity == "error" for finding in findings))
+
+
+def waits_for_repairs(findings: list[Finding]) -> bool:
+    """`sbatch --test-only` refuses such a job, though sbatch would queue it."""
+    return any(finding.rule in ("nodes-down", "partition-state") for finding in findings)
 
 
 def requested_seconds(resources: Resources) -> float | None:
@@ -63,13 +62,6 @@ def _check_partition(plan: Plan, partition: Partition, cluster: Cluster) -> Iter
             f"Partition {name} allows {limit}, and the job asks for {resources.time}.",
             fix,
         )
-    if (
-        resources.nodelist
-        and "nodes" not in resources.model_fields_set
-        and set(resources.nodelist) & set(",[")
-    ):
-        message = f"--nodelist {resources.nodelist} names several nodes, and the job asks for one."
-        yield Finding("node-count", "error", message, "Give their number with -N.")
     if not partition.min_nodes <= resources.nodes <= (partition.max_nodes or resources.nodes):
         span = f"{partition.min_nodes or 1} to {partition.max_nodes or 'any number of'} nodes"
         message = f"Partition {name} takes jobs of {span}, not {resources.nodes}."

@@ -50,10 +50,17 @@ def check_environment(draft: Draft) -> Iterator[Finding]:
             )
 
 
+def _needed_modules(plan: Plan) -> tuple[str, ...]:
+    """Those that the job will not install by itself."""
+    if plan.quantize and not packages_root(plan):
+        return MODULES
+    uses_torch = plan.bundled or (plan.command and plan.launch.launcher == "torchrun")
+    return ("torch",) if uses_torch else ()
+
+
 def _check_packages(draft: Draft) -> Iterator[Finding]:
     plan, runtime = draft.plan, draft.plan.runtime
-    uses_torch = plan.bundled or (plan.command and plan.launch.launcher == "torchrun")
-    needed = MODULES if plan.quantize and not packages_root(plan) else ("torch",) if uses_torch else ()
+    needed = _needed_modules(plan)
     prefix = runtime.venv or (runtime.conda if is_local(runtime.conda) else None)
     if "runtime.path" in draft.defaulted:
         search_path = os.pathsep.join([*runtime.path, *os.get_exec_path()])

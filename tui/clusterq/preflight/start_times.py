@@ -1,7 +1,6 @@
 """`sbatch --test-only`, cached: the controller answers these one at a time."""
 
 import hashlib
-import os
 import time
 from contextlib import suppress
 
@@ -10,21 +9,17 @@ from clusterq.base.files import read_json, write_json
 from clusterq.base.folders import cache_dir
 from clusterq.plan.model import Plan
 from clusterq.plan.script.directives import directive_lines
-from clusterq.slurm import sbatch
+from clusterq.slurm import commands, sbatch
 from clusterq.slurm.commands import SlurmRefused
 
 FRESH_SECONDS = 60
 
 
-def ask_start(plan: Plan) -> int | None:
-    """When the job would start. Raises SlurmRefused if it would be rejected."""
-    return sbatch.estimate_start(_request(plan))
-
-
 def cached_start(plan: Plan) -> int | None:
-    """As `ask_start`, but an answer is reused for a minute, by other processes too."""
+    """When the job would start. Raises SlurmRefused. An answer is reused for a minute, by other processes too."""
+    directives = directive_lines(plan)
     path, now = cache_dir() / "start-times.json", time.time()
-    key = hashlib.sha256(f"{os.environ.get('SLURM_CONF')}{_request(plan)}".encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr((commands.destination(), directives)).encode()).hexdigest()[:16]
     answers = {}
     with suppress(ClusterqError, KeyError, TypeError, AttributeError):
         stored = (read_json(path) or {})["answers"]
@@ -33,7 +28,7 @@ def cached_start(plan: Plan) -> int | None:
         }
     if key not in answers:
         try:
-            answers[key] = {"asked": now, "start": ask_start(plan)}
+            answers[key] = {"asked": now, "start": sbatch.estimate_start(directives)}
         except SlurmRefused as refusal:
             answers[key] = {"asked": now, "refusal": refusal.cause}
         with suppress(ClusterqError):
@@ -42,7 +37,3 @@ def cached_start(plan: Plan) -> int | None:
         raise SlurmRefused(answers[key]["refusal"])
     start: int | None = answers[key]["start"]
     return start
-
-
-def _request(plan: Plan) -> str:
-    return "\n".join(["#!/bin/bash", *directive_lines(plan), "true\n"])

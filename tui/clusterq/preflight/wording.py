@@ -58,6 +58,11 @@ def check_launch(plan: Plan) -> Iterator[Finding]:
     for directive in filter(counts_gpus.match, () if plan.body else plan.resources.directives):
         message = f"With {directive} as an extra directive, ranks, CPUs and memory would not follow the GPUs."
         yield Finding("own-directive", "error", message, "Use -N and --gpus-per-node instead.")
+    if plan.resources.has_directive("--clusters", "--cluster") or any(
+        directive.startswith("-M") for directive in plan.resources.directives
+    ):
+        message = "The job may go to another cluster than the one that its checks and defaults come from."
+        yield Finding("other-cluster", "warning", message, "Choose the cluster with SLURM_CLUSTERS instead.")
     for directive, instead in _OWN_DIRECTIVES.items():
         if plan.resources.has_directive(directive):
             message = f"clusterq cannot follow a job that has {directive} as an extra directive."

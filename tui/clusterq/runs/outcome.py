@@ -8,7 +8,8 @@ from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_json, write_json
 from clusterq.logs.follow import read_tail
 from clusterq.runs.record import Run
-from clusterq.slurm.jobs import Job, expand_log_pattern
+from clusterq.slurm.jobs import Job
+from clusterq.slurm.log_pattern import expand_log_pattern
 
 _REMEMBERED = (
     "partition",

@@ -76,10 +76,6 @@ class Run:
     def plan_path(self) -> Path:
         return self.folder / "plan.toml"
 
-    @property
-    def script_path(self) -> Path:
-        return self.folder / "job.sbatch"
-
     def report(self) -> dict[str, Any] | None:
         return read_json(self.folder / "report.json")
 

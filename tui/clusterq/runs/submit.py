@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from clusterq.base.errors import ClusterqError, SlurmUnreachable
@@ -77,7 +78,7 @@ def run_folder(runs_dir: Path | None, job_name: str) -> Iterator[Path]:
 def submit_run(run: Run, arguments: Sequence[str], environ: Mapping[str, str]) -> Run:
     """Submits once and never retries: a request that timed out may have been accepted."""
     try:
-        job_id = sbatch.submit(arguments, environ)
+        job_id, cluster = sbatch.submit(arguments, environ)
     except (SlurmRefused, SlurmAbsent):
         _discard(run.folder)
         raise
@@ -87,7 +88,7 @@ def submit_run(run: Run, arguments: Sequence[str], environ: Mapping[str, str]) -
             f"Before you submit again, see whether `clusterq jobs` lists it. Its run directory is {run.folder}.",
         ) from error
     try:
-        return run.confirmed_as(job_id)
+        return replace(run, cluster=cluster or run.cluster).confirmed_as(job_id)
     except ClusterqError as error:
         raise ClusterqError(f"Job {job_id} was submitted. {error.cause}", error.fix) from error
 

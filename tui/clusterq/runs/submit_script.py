@@ -1,6 +1,5 @@
 """Submitting a hand-written script unchanged, and keeping it as a run."""
 
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,15 +13,6 @@ from clusterq.sbatch.script import Script
 from clusterq.sbatch.secrets import without_real_secrets
 from clusterq.slurm import sbatch
 from clusterq.slurm.jobs import current_user
-
-
-def script_environ() -> dict[str, str]:
-    """As for sbatch typed by hand, less what would leak in from a surrounding job."""
-    if "SLURM_JOB_ID" not in os.environ:
-        return dict(os.environ)
-    return sbatch.isolated_environ() | {
-        name: value for name, value in os.environ.items() if name.startswith("SBATCH_")
-    }
 
 
 def submit_script(
@@ -56,4 +46,4 @@ def submit_script(
         )
         make_log_folders(run)
         run.save()
-    return submit_run(run, [*options, run.script, *arguments], script_environ())
+    return submit_run(run, [*options, run.script, *arguments], sbatch.environ_as_typed())

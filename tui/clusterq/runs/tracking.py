@@ -13,8 +13,9 @@ from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.runs.outcome import jobs_from_files, remember
 from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
-from clusterq.slurm import scontrol
-from clusterq.slurm.jobs import JOB_ID, Job, current_user, expand_log_pattern, list_history, list_jobs
+from clusterq.slurm import commands, scontrol
+from clusterq.slurm.jobs import JOB_ID, Job, current_user, list_history, list_jobs
+from clusterq.slurm.log_pattern import expand_log_pattern
 
 HISTORY_DAYS = 7
 
@@ -35,12 +36,20 @@ class TrackedJob(NamedTuple):
 
 
 def cluster_name() -> str:
-    return _cluster_name(os.environ.get("SLURM_CONF"))
+    return _cluster_name(commands.destination())
 
 
 @cache
-def _cluster_name(_config: str | None) -> str:
+def _cluster_name(_destination: object) -> str:
     return scontrol.read_config().get("ClusterName", "")
+
+
+def go_to_cluster_of(run: Run) -> bool:
+    """Whether sbatch sent it to another cluster. If so, this process talks to that one from now on."""
+    if run.cluster == cluster_name():
+        return False
+    commands.choose_cluster(run.cluster)
+    return True
 
 
 def join(queued: Iterable[Job], accounted: Iterable[Job], runs: Iterable[Run]) -> list[TrackedJob]:
@@ -124,9 +133,13 @@ def _with_slurm_or_without(job_id: str | None, runs: list[Run], damaged: list[Cl
     ]
     if not found:
         hint = f" One run directory cannot be read: {damaged[0]}" if damaged else ""
-        raise BadInput(
-            f"There is no job {wanted} on {cluster_name()}.{hint}", "`clusterq jobs` lists your jobs."
+        elsewhere = [run.cluster for run in runs if run.job_id and run.cluster != cluster_name()]
+        fix = (
+            f"You have one on {elsewhere[0]}: log in there, or set SLURM_CLUSTERS={elsewhere[0]}."
+            if elsewhere
+            else "`clusterq jobs` lists your jobs."
         )
+        raise BadInput(f"There is no job {wanted} on {cluster_name()}.{hint}", fix)
     return _representative(found, wanted)
 
 

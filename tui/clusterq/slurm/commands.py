@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from clusterq.base.errors import ClusterqError, SlurmUnreachable
+from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 
-TIMEOUT = 10.0
+_DEFAULT_TIMEOUT = 10
 
 _OUTPUT_SETTINGS = ("SQUEUE_", "SINFO_", "SACCT_", "SCONTROL_", "SCANCEL_", "SLURM_JSON", "SLURM_YAML")
 _UNREACHABLE = re.compile(
@@ -19,7 +19,7 @@ _UNREACHABLE = re.compile(
     r"|Unexpected message received|Insane message length|in standby mode",
     re.IGNORECASE,
 )
-TRY_AGAIN = "Check `scontrol ping`, and try again when the controller answers."
+_TRY_AGAIN = "Check `scontrol ping`, and try again when the controller answers."
 _NO_SLURM = (
     "Run clusterq on a login node, or start a private Slurm here: "
     'clusterq sandbox up && eval "$(clusterq sandbox env)"'
@@ -34,23 +34,48 @@ class SlurmAbsent(SlurmUnreachable):
     """No request can have been sent."""
 
 
+def timeout_seconds() -> int:
+    """How long one call may take."""
+    given = os.environ.get("CLUSTERQ_TIMEOUT") or str(_DEFAULT_TIMEOUT)
+    if not re.fullmatch(r"[1-9][0-9]{0,4}", given):
+        raise BadInput(f"CLUSTERQ_TIMEOUT is {given}.", "Set it to a whole number of seconds, such as 60.")
+    return int(given)
+
+
+def timed_out(program: str, seconds: float) -> SlurmUnreachable:
+    fix = (
+        "Check `scontrol ping`. If the controller is only slow, allow it more seconds with CLUSTERQ_TIMEOUT."
+    )
+    return SlurmUnreachable(f"Slurm did not answer {program} within {seconds:.0f} s.", fix)
+
+
+def chosen_cluster() -> str | None:
+    """Where one login node serves several clusters, the one that Slurm's commands are sent to."""
+    return os.environ.get("SLURM_CLUSTERS") or None
+
+
+def destination() -> tuple[str | None, ...]:
+    """Differs wherever Slurm's commands would reach another controller."""
+    return os.environ.get("SLURM_CONF"), chosen_cluster()
+
+
+def choose_cluster(name: str) -> None:
+    """For the rest of this process."""
+    os.environ["SLURM_CLUSTERS"] = name
+
+
 def run(
-    *argv: str,
-    timeout: float = TIMEOUT,
-    environ: Mapping[str, str] | None = None,
-    stdin: bytes = b"",
-    cwd: Path | None = None,
+    *argv: str, environ: Mapping[str, str] | None = None, stdin: bytes = b""
 ) -> subprocess.CompletedProcess[str]:
     """Run one command. `environ` is for sbatch, which hands its environment on to the job."""
     require_slurm(argv[0])
+    timeout = timeout_seconds()
     try:
         raw = subprocess.run(
-            argv, input=stdin, capture_output=True, timeout=timeout, env=environ or _query_environ(), cwd=cwd
+            argv, input=stdin, capture_output=True, timeout=timeout, env=environ or _query_environ()
         )
     except subprocess.TimeoutExpired as error:
-        raise SlurmUnreachable(
-            f"Slurm did not answer {argv[0]} within {timeout:.0f} s.", TRY_AGAIN
-        ) from error
+        raise timed_out(argv[0], timeout) from error
     # Job names are not always UTF-8.
     stdout, stderr = raw.stdout.decode(errors="replace"), raw.stderr.decode(errors="replace")
     if raw.returncode == 0:
@@ -59,7 +84,7 @@ def run(
     if "configuration source" in stderr:
         raise SlurmAbsent("Slurm is installed here, but no cluster is configured.", _NO_SLURM)
     if _UNREACHABLE.search(stderr + stdout):
-        raise SlurmUnreachable(f"Slurm cannot be reached: {reason}.", TRY_AGAIN)
+        raise SlurmUnreachable(f"Slurm cannot be reached: {reason}.", _TRY_AGAIN)
     raise SlurmRefused(f"Slurm refused: {reason}.")
 
 

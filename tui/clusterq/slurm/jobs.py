@@ -5,7 +5,6 @@ import pwd
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from clusterq.base.errors import SlurmUnreachable
@@ -105,7 +104,7 @@ def _queued_job(row: list[str]) -> Job:
     job_id, raw_id, name, user, partition, state, reason, used, limit, nodes, nodelist, tres = row[:12]
     per_node, submitted, started, ended, account, qos, workdir, stdout, stderr, command, exit_code = row[12:]
     node_count = _number(nodes.partition("-")[0]) or 0
-    wait_status = _number(exit_code) if state in ENDED_STATES else None
+    exit_status, exit_signal = _ending(_number(exit_code) if state in ENDED_STATES else None)
     if "_" in job_id:
         # Some releases print a plain job's default log for an array's task, whose default is another.
         stdout, stderr = (
@@ -134,9 +133,17 @@ def _queued_job(row: list[str]) -> Job:
         stdout=_given(stdout),
         stderr=_given(stderr),
         command=_given(command),
-        exit_status=None if wait_status is None else 0 if wait_status & 0x7F else wait_status >> 8 & 0xFF,
-        exit_signal=None if wait_status is None else wait_status & 0x7F,
+        exit_status=exit_status,
+        exit_signal=exit_signal,
     )
+
+
+def _ending(wait_status: int | None) -> tuple[int | None, int | None]:
+    """The exit status and the signal."""
+    if wait_status is None:
+        return None, None
+    signal = wait_status & 0x7F
+    return (0 if signal else wait_status >> 8 & 0xFF), signal
 
 
 def list_history(*, user: str | None = None, job_id: str | None = None, days: int = 7) -> list[Job]:
@@ -144,6 +151,8 @@ def list_history(*, user: str | None = None, job_id: str | None = None, days: in
     argv = ["sacct", "--noheader", "--allocations", "--parsable2", f"--delimiter={_FIELD}"]
     argv += [f"--format={_SACCT_FIELDS}", f"--user={user}" if user else "--allusers"]
     argv += [f"--jobs={job_id.partition('_[')[0]}" if job_id else f"--starttime=now-{days}days"]
+    # Unlike the other commands, sacct does not read the variable.
+    argv += [f"--clusters={cluster}"] if (cluster := commands.chosen_cluster()) else []
     try:
         return parse_sacct(commands.run(*argv).stdout)
     except (SlurmRefused, SlurmUnreachable):
@@ -190,32 +199,6 @@ def _number(text: str) -> int | None:
 
 def _given(text: str) -> str:
     return "" if text in ("(null)", "None", "N/A", "n/a", "None assigned") else text
-
-
-def expand_log_pattern(pattern: str, job: Job) -> Path:
-    """The file that `--output=pattern` means for this job's batch script. No pattern means Slurm's default."""
-    task = job.id.partition("_")[2]
-    task = re.sub(r"\[(\d+).*", r"\1", task)
-    pattern = pattern or ("slurm-%A_%a.out" if task else "slurm-%j.out")
-    if "\\" in pattern:
-        return Path(job.workdir, pattern.replace("\\", ""))
-    first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", job.nodelist).partition(",")[0]
-    numbers = {
-        "A": job.parent_id,
-        "a": task or "4294967294",
-        "j": job.raw_id,
-        "J": job.raw_id,
-        "n": "0",
-        "t": "0",
-    }
-    numbers["b"] = numbers["a"][-1]
-    words = {"%": "%", "N": first_node, "s": "batch", "u": job.user, "x": job.name}
-
-    def expand(match: re.Match[str]) -> str:
-        width, letter = min(int(match[1] or 0), 10), match[2]
-        return numbers[letter].zfill(width) if letter in numbers else words.get(letter, match[0])
-
-    return Path(job.workdir, re.sub(r"%(\d{0,9})(.)", expand, pattern))
 
 
 def control(action: Literal["cancel", "hold", "release", "requeue"], job_ids: Sequence[str]) -> None:

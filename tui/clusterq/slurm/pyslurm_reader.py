@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from clusterq.base.errors import SlurmUnreachable
 from clusterq.slurm import commands
 from clusterq.slurm.cluster import Cluster, Node, Partition
 from clusterq.slurm.gres import parse_gpus
@@ -17,8 +16,6 @@ GresStrings = dict[str, tuple[str, str]]
 
 # pyslurm takes the type in gpu:3090:4 for the count.
 _MOST_GPUS_ON_A_NODE = 128
-# Below the nine seconds for which libslurm retries a stopped controller, so that the two cases read alike.
-_TIMEOUT = 8
 
 
 class PyslurmFailed(Exception):
@@ -32,15 +29,15 @@ def read_cluster() -> Cluster:
 def load() -> Record:
     commands.require_slurm("sinfo")
     argv = [sys.executable, "-P", "-m", "clusterq.slurm.pyslurm_child"]
+    # By default below the nine seconds for which libslurm retries a stopped controller, so that the two read alike.
+    timeout = 0.8 * commands.timeout_seconds()
     try:
         child = subprocess.run(
-            argv, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=_TIMEOUT
+            argv, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=timeout
         )
         return dict(json.loads(child.stdout))
     except subprocess.TimeoutExpired as error:
-        raise SlurmUnreachable(
-            f"Slurm did not answer pyslurm within {_TIMEOUT} s.", commands.TRY_AGAIN
-        ) from error
+        raise commands.timed_out("pyslurm", timeout) from error
     except ValueError as error:
         raise PyslurmFailed(
             (child.stderr.strip().splitlines() or [f"status {child.returncode}"])[-1]

@@ -32,6 +32,8 @@ def pyslurm_obstacle() -> str | None:
     """Why pyslurm cannot be used, if it cannot. It is never imported here: that alone can block."""
     if not importlib.util.find_spec("pyslurm"):
         return "pyslurm is not installed"
+    if commands.chosen_cluster():
+        return "pyslurm cannot follow SLURM_CLUSTERS"
     from importlib.metadata import PackageNotFoundError, version
 
     try:

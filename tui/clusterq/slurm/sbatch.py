@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
+from typing import NamedTuple
 
 from clusterq.base.errors import SlurmUnreachable
 from clusterq.slurm import commands
@@ -21,20 +21,37 @@ def isolated_environ() -> dict[str, str]:
     }
 
 
-def submit(arguments: Sequence[str], environ: Mapping[str, str], cwd: Path | None = None) -> str:
-    """The new job's id. `arguments` are sbatch's options, the script, and the script's own arguments."""
+def environ_as_typed() -> dict[str, str]:
+    """As for sbatch typed by hand, less what would leak in from a surrounding job."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return dict(os.environ)
+    own = {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}
+    return isolated_environ() | own
+
+
+class Accepted(NamedTuple):
+    job_id: str
+    # Named only where the request chose among clusters.
+    cluster: str | None
+
+
+def submit(arguments: Sequence[str], environ: Mapping[str, str]) -> Accepted:
+    """`arguments` are sbatch's options, the script, and the script's own arguments."""
     environ = {name: value for name, value in environ.items() if name != "SBATCH_WAIT"}
-    output = commands.run("sbatch", "--parsable", *arguments, environ=environ, cwd=cwd).stdout
+    output = commands.run("sbatch", "--parsable", *arguments, environ=environ).stdout
     # Site plugins print their own lines around it.
-    if match := re.search(r"^(\d+)(;.*)?$", output, re.MULTILINE):
-        return match[1]
+    if match := re.search(r"^(\d+)(?:;(.*))?$", output, re.MULTILINE):
+        return Accepted(match[1], match[2])
     raise SlurmUnreachable(f"sbatch printed no job id: {output.strip()!r}.")
 
 
-def estimate_start(script: str) -> int | None:
-    """When the script would start, if Slurm says. Raises SlurmRefused if it would be rejected."""
-    environ = isolated_environ() | {"SLURM_TIME_FORMAT": "standard"}
-    output = commands.run("sbatch", "--test-only", stdin=script.encode(), environ=environ).stderr
+def estimate_start(
+    directives: Sequence[str], options: Sequence[str] = (), environ: Mapping[str, str] | None = None
+) -> int | None:
+    """When a job with these #SBATCH lines would start, if Slurm says. Raises SlurmRefused if it would not."""
+    script = "\n".join(["#!/bin/bash", *directives, "true\n"]).encode()
+    environ = {**(environ or isolated_environ()), "SLURM_TIME_FORMAT": "standard"}
+    output = commands.run("sbatch", "--test-only", *options, stdin=script, environ=environ).stderr
     match = re.search(r"to start at (\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)", output)
     return int(datetime.fromisoformat(match[1]).timestamp()) if match else None
 

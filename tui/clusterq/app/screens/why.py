@@ -16,8 +16,8 @@ from clusterq.base.text import printable
 from clusterq.runs.tracking import TrackedJob
 
 if TYPE_CHECKING:
-    from clusterq.actions.why import Diagnosis
     from clusterq.app.application import ClusterqApp
+    from clusterq.explain.diagnosis import Diagnosis
 
 
 class WhyDialog(Dialog[Literal["evidence", "remedy"]]):
@@ -40,7 +40,8 @@ class WhyDialog(Dialog[Literal["evidence", "remedy"]]):
     async def _diagnose(self) -> None:
         def diagnosed() -> "tuple[Diagnosis, Group]":
             # Imported here, off the UI's thread: it brings in the plan and every rule.
-            from clusterq.actions.why import diagnosis_view, why_job
+            from clusterq.actions.why import why_job
+            from clusterq.explain.view import diagnosis_view
 
             found = why_job(self._tracked)
             remedy = (

@@ -97,7 +97,11 @@ def _settle_nodes(request: Request, imported: Imported) -> None:
     least = request.nodes or whole_number((request.value("nodes") or "").partition("-")[0])
     if least and is_valid("resources.nodes", least):
         imported.keys["resources.nodes"] = least
-    elif "nodes" not in request and any(name in request for name in ("ntasks", "gpus", "nodelist")):
+    elif (
+        "nodes" not in request
+        and "nodelist" not in request
+        and any(name in request for name in ("ntasks", "gpus"))
+    ):
         imported.remark(
             "The script leaves the node count to Slurm. The plan has 1; set resources.nodes for more."
         )

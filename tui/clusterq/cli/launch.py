@@ -1,0 +1,98 @@
+"""From a checked request to a job, for plans and scripts alike."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from clusterq.base.findings import Finding, errors_in
+from clusterq.cli.output import err, out, print_findings, print_findings_in, print_json, say
+
+if TYPE_CHECKING:
+    from clusterq.actions.planning import Planner
+    from clusterq.plan.profile import Profile
+    from clusterq.runs.record import Run
+
+
+@dataclass(frozen=True)
+class Manner:
+    """The flags that say how to submit, as opposed to what."""
+
+    dry_run: bool
+    force: bool
+    follow: bool
+    json_output: bool
+
+
+def launch_plan(planner: "Planner", values: dict[str, Any], manner: Manner) -> None:
+    checked = planner.check(values, thorough=manner.force or manner.dry_run, needs_slurm=not manner.dry_run)
+    print_findings(checked.findings)
+
+    def submit() -> "Run":
+        run = planner.submit(checked, force=manner.force)
+        say(checked.summary)
+        return run
+
+    shown = {"script": checked.draft.script, "plan": checked.draft.plan.model_dump(exclude_none=True)}
+    _launch(checked.findings, checked.exit_status, shown, submit, manner)
+
+
+def launch_script(path: Path, flags: dict[str, Any], profile: "Profile", manner: Manner) -> None:
+    from clusterq.actions.scripts import check_script, submit_checked
+
+    arguments = flags.pop("command", [])
+    checked = check_script(path, flags)
+    print_findings_in(path, [finding for finding in checked.findings if finding.severity != "note"], err)
+    _launch(
+        checked.findings,
+        1 if errors_in(checked.findings) else 0,
+        {"script": checked.shown},
+        lambda: submit_checked(checked, profile, arguments, force=manner.force),
+        manner,
+    )
+
+
+def _launch(
+    findings: list[Finding], status: int, shown: dict[str, Any], submit: Callable[[], "Run"], manner: Manner
+) -> None:
+    """`status` is that of the checks, and `shown` is what a dry run prints."""
+    result = {"job_id": None, "run_dir": None, "findings": [asdict(finding) for finding in findings]}
+    if manner.dry_run or (status and not manner.force):
+        if manner.json_output:
+            print_json(result | shown if manner.dry_run else result)
+        elif manner.dry_run:
+            sys.stdout.buffer.write(shown["script"].encode())
+        else:
+            say("Nothing was submitted. Mend the errors, or add --force.")
+        raise typer.Exit(0 if manner.force else status)
+    if status:
+        say("Submitting all the same, because of --force.")
+    run = submit()
+    _announce(run, result | {"job_id": run.job_id, "run_dir": str(run.folder)}, manner)
+
+
+def _announce(run: "Run", result: dict[str, Any], manner: Manner) -> None:
+    """Tell of a submitted run and, if asked, stay with it. Under --json, stdout holds one document alone."""
+    from clusterq.runs.tracking import go_to_cluster_of, just_submitted
+
+    assert run.job_id
+    (err if manner.json_output or manner.follow else out).print(f"Submitted job {run.job_id}", soft_wrap=True)
+    say(f"Run directory: {run.folder}")
+    if go_to_cluster_of(run):
+        say(f"It is on another cluster. To see it later: export SLURM_CLUSTERS={run.cluster}")
+    if not manner.follow:
+        say(f"Watch it with: clusterq logs -f {run.job_id}")
+        if manner.json_output:
+            print_json(result)
+        return
+    from clusterq.cli import follow as following
+
+    ended = following.follow(just_submitted(run), run.job_id, console=err if manner.json_output else out)
+    if manner.json_output:
+        print_json(result | {"state": ended and ended.job.state})
+    elif ended and ended.job.state == "COMPLETED" and run.workload == "quantize":
+        say(f"See the result with: clusterq report {run.job_id}")
+    following.exit_with_outcome(ended)

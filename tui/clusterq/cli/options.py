@@ -1,0 +1,27 @@
+"""Arguments and options that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+from clusterq.cli import completion
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JobArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="JOB",
+        help="A job id, or a run directory.",
+        show_default=False,
+        autocompletion=completion.job_ids,
+    ),
+]
+TemplateOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Start from one of `clusterq templates`.", autocompletion=completion.templates
+    ),
+]
+SiteOption = Annotated[
+    str | None, typer.Option(metavar="NAME|FILE", help="The site profile. Default: $CLUSTERQ_SITE.")
+]

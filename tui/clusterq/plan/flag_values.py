@@ -1,0 +1,54 @@
+"""What was typed after the flags, as a partial plan."""
+
+import tomllib
+from contextlib import suppress
+from typing import Any, get_origin
+
+from clusterq.base.errors import BadInput
+from clusterq.plan.layers import nest, stack
+from clusterq.plan.model import Plan
+from clusterq.plan.storage import Values, field_types
+
+
+def flags_as_values(flags: dict[str, Any]) -> Values:
+    """`flags` has the plan's dotted keys, and `set` and `gres`."""
+    given = {key: value for key, value in flags.items() if value not in (None, [])}
+    assignments = [parse_assignment(assignment) for assignment in given.pop("set", [])]
+    if variables := [item.partition("=") for item in given.pop("runtime.env", [])]:
+        given["runtime.env"] = {name: value for name, equals, value in variables if equals}
+        if names := [name for name, equals, _ in variables if not equals]:
+            given["runtime.pass_env"] = names
+    if gres := given.pop("gres", None):
+        _take_gres(gres, given)
+    return stack(nest(given), *assignments)
+
+
+def _take_gres(gres: str, given: dict[str, Any]) -> None:
+    others = []
+    for item in gres.split(","):
+        name, _, asked = item.partition(":")
+        if name == "gpu":
+            # Without a count, as in `gpu` or `gpu:h100`, it means one.
+            counted = asked if asked.rpartition(":")[2].isdecimal() else f"{asked}:1".lstrip(":")
+            given |= {"resources.gpu_request": "gres", "resources.gpus_per_node": counted}
+        else:
+            others.append(item)
+    if others:
+        given["resources.directives"] = [*given.get("resources.directives", []), f"--gres={','.join(others)}"]
+
+
+def parse_assignment(assignment: str) -> Values:
+    """One `--set key=value`. The table may be left out where only one has that key."""
+    key, equals, text = assignment.partition("=")
+    if not equals:
+        raise BadInput(f"--set {key} has no value.", "Write it as in --set resources.mem=64G.")
+    fields = field_types(Plan)
+    if key not in fields:
+        candidates = [known for known in fields if known.rpartition(".")[2] == key.replace("-", "_")]
+        key = candidates[0] if len(candidates) == 1 else key
+    if text and get_origin(fields.get(key)) in (list, dict):
+        with suppress(ValueError):
+            if text.startswith(("[", "{")):
+                return nest({key: tomllib.loads(f"value = {text}")["value"]})
+        return nest({key: [text]})
+    return nest({key: text})

@@ -1,0 +1,111 @@
+"""What can be told of a recipe's YAML file. Only ModelOpt can follow its imports, so doubt means one process."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from clusterq.base.errors import BadInput
+
+_SHARDING_METHODS = {"none", "max", "mse", "smoothquant"}
+# Block size, and bits per weight with the scales.
+_FORMATS = {
+    "nvfp4": (16, 4.5),
+    "mxfp4": (32, 4.25),
+    "mxfp8": (32, 8.25),
+    "int4": (128, 4.25),
+    "int8": (None, 8.0),
+    "fp8": (None, 8.0),
+}
+
+
+class RecipeFile(NamedTuple):
+    # The recipe that it imports whole, if it does nothing else.
+    alias_of: str
+    weights: list[str]
+    method: str
+    block_size: int | None
+    weight_bits: float
+    shards: bool
+
+
+def read_recipe_file(path: Path) -> RecipeFile:
+    document = _load(path)
+    imports, quantize = _table(document, "imports"), _table(document, "quantize")
+    imported = [Path(str(target)).name for target in imports.values()]
+    tables, method = list(_tables(quantize)), _method(quantize)
+    named = {word for name in imported if not name.startswith("kv_") for word in re.split("[_-]", name)}
+    blocks = {name: _FORMATS[name][0] for name in _FORMATS if name in named}
+    blocks.update(filter(None, map(_inline_format, tables)))
+    needs_one_process = any(map(_needs_one_process, tables)) or any("affine" in name for name in imported)
+    return RecipeFile(
+        alias_of="" if "quantize" in document else str(imports.get(str(document["$import"]), "")),
+        weights=sorted(blocks),
+        method=method,
+        block_size=max(filter(None, blocks.values()), default=None),
+        weight_bits=max((_FORMATS[name][1] for name in blocks), default=16.0),
+        shards=method in _SHARDING_METHODS and not needs_one_process,
+    )
+
+
+def _load(path: Path) -> dict[Any, Any]:
+    import yaml
+
+    try:
+        document = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        problem = " ".join(str(error).split())
+        raise BadInput(f"The recipe {path} cannot be read: {problem}.", "Fix the file.") from error
+    if not isinstance(document, dict) or not ("quantize" in document or "$import" in document):
+        raise BadInput(
+            f"{path} is not a quantization recipe: it has no `quantize` section.",
+            "docs/quantization.md shows one.",
+        )
+    return document
+
+
+def _table(parent: dict[Any, Any], key: str) -> dict[Any, Any]:
+    value = parent.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def _method(quantize: dict[Any, Any]) -> str:
+    algorithm = quantize.get("algorithm", "max" if "quant_cfg" in quantize else "unknown")
+    stages = algorithm if isinstance(algorithm, list) else [algorithm]
+    names = (stage.get("method", "unknown") if isinstance(stage, dict) else stage for stage in stages)
+    return "+".join(str(name or "none") for name in names)
+
+
+def _tables(node: object) -> Iterator[dict[Any, Any]]:
+    if isinstance(node, dict):
+        yield node
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from _tables(child)
+
+
+def _needs_one_process(table: dict[Any, Any]) -> bool:
+    layerwise = _table(table, "layerwise")
+    return bool(
+        table.get("bias")
+        or table.get("moe_calib_experts_ratio")
+        or table.get("calibrator", "max") != "max"
+        or (layerwise.get("enable") and layerwise.get("get_qdq_activations_from_prev_layer", True))
+    )
+
+
+def _inline_format(rule: dict[Any, Any]) -> tuple[str, int | None] | None:
+    """The format and block size of a rule that spells out a weight quantizer."""
+    settings = rule.get("cfg")
+    if "weight" not in str(rule.get("quantizer_name")) or not isinstance(settings, dict):
+        return None
+    blocks = _table(settings, "block_sizes")
+    # Bits are written as 4, [2, 1] or e2m1.
+    bits, scale_bits = (
+        re.sub(r"\D", "", str(v)) for v in (settings.get("num_bits"), blocks.get("scale_bits"))
+    )
+    element = {"4": "int4", "8": "int8", "21": "fp4", "43": "fp8"}.get(bits, "")
+    name = {"43": "nv", "80": "mx"}.get(scale_bits, "") + element
+    block = blocks.get(-1)
+    return (name, block if isinstance(block, int) else None) if name in _FORMATS else None
