@@ -158,6 +158,22 @@ def test_a_healthy_log_gets_no_diagnosis(warning):
     assert diagnose_text(warning + steps(5)) is None
 
 
+def test_lines_that_healthy_jobs_end_with_count_only_beside_a_failure():
+    for kind, line in (
+        ("host-oom", "slurmstepd: Exceeded step memory limit at some point.\n"),
+        ("pmix-mismatch", "n1 [8] pmixp_utils.c:476 [_is_dir] mpi/pmix: ERROR: Cannot stat() path\n"),
+    ):
+        assert diagnose_text(line) is None
+        assert diagnose_text(line + EXITED).kind == kind
+
+
+def test_a_limit_that_ucx_can_work_around_is_only_likely():
+    found = diagnose_text(
+        "ib_log.c:246 UCX ERROR ibv_create_cq() failed. Please set max locked memory (ulimit -l)\n"
+    )
+    assert (found.kind, found.certain) == ("memlock-limit", False)
+
+
 def test_noise_at_a_healthy_end():
     noise = (
         "[W105 TCPStore.cpp:125] [c10d] recvValue failed: Connection reset by peer\n"

@@ -140,6 +140,7 @@ WORDINGS = {
         "9|train|FAILED|00:00:01|0:53",
     ],
     "node-failure": [
+        "salloc: Prolog failure on node n1",
         "srun: error: Node failure on n7",
         "Slurm Job_id=9 Name=train Failed, Run time 02:10:00, NODE_FAIL, ExitCode 0",
         "srun: error: step_launch_notify_io_failure: aborting, io error with slurmstepd on node 1",
@@ -148,6 +149,7 @@ WORDINGS = {
         "update_node: node gpu-7 reason set to: NHC: check_fs_mount",
     ],
     "gpu-hardware": [
+        "NVRM: fallen off the bus and is not responding to commands.",
         "RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution",
         "Unable to determine the device handle for GPU0000:3B:00.0: Unknown Error",
         "NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x25:0x65:1457)",
@@ -216,6 +218,7 @@ WORDINGS = {
         "sbatch: error: jobs in this partition need at least one GPU",
     ],
     "container-import": [
+        "FATAL: container creation failed: mount a.sif->/rootfs error: while mounting image a.sif",
         "[ERROR] URL https://registry.example/v2/a/manifests/1 returned error code: 401",
         "FATAL:   Failed to get checksum for docker://acme/train:1",
         "ERROR  : Unknown image format/type: train.sif",
@@ -258,6 +261,7 @@ WORDINGS = {
         "huggingface_hub.errors.HfHubHTTPError: 403 Forbidden: None.",
     ],
     "hf-offline": [
+        "Error: Model 'acme/big' not found in cache and HF_HUB_OFFLINE is set.",
         "huggingface_hub.errors.LocalEntryNotFoundError: Cannot find the requested files in the disk cache",
         '  File "/env/huggingface_hub/hf_api.py", line 9, in model_info\nhttpx.ConnectError: [Errno 101] unreachable',
         "ConnectionError: Offline mode is enabled.",

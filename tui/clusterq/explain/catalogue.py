@@ -1,6 +1,7 @@
 """The rules in `rules/*.toml`, compiled. docs/why.md says what their keys mean."""
 
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
@@ -76,6 +77,14 @@ class Catalogue:
 @cache
 def compiled(pattern: str) -> Any:
     return re2.compile(f"(?m){pattern}".encode(), _OPTIONS)
+
+
+def whole_text_test(pattern: bytes) -> Callable[[bytes], object]:
+    """A set of one is quicker than a pattern, which works out where its groups are."""
+    tests = re2.Set.FullMatchSet(_OPTIONS)
+    tests.Add(pattern)
+    tests.Compile()
+    return lambda text: tests.Match(text)
 
 
 @cache

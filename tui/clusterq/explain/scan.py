@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from clusterq.explain.catalogue import Role, Rule, catalogue, compiled
+from clusterq.explain.familiar import FamiliarLines
 from clusterq.explain.log import Line, Log, lines_in
 from clusterq.logs.lines import parse_line
 
@@ -95,9 +96,13 @@ class _Scanner:
         self._matching = catalogue().matching
         self._spent = Counter[int]()
         self._shapes = set[bytes]()
+        self._familiar = FamiliarLines()
         self._taken = set[int]()
         self._last_blocks = defaultdict[int, deque[tuple[int, int]]](lambda: deque(maxlen=_LAST_BLOCKS))
         self._placement_budget = _MAX_RANKS
+        self._of_placements = {
+            index for index, (rule, _) in enumerate(catalogue().patterns) if rule.kind == "placement"
+        }
 
     def run(self) -> Scan:
         for offset, block in self._log.blocks():
@@ -105,7 +110,7 @@ class _Scanner:
                 continue
             for index in matched:
                 self._last_blocks[index].append((offset, len(block)))
-            if self._placement_budget > 0:
+            if self._placement_budget > 0 and not self._of_placements.isdisjoint(matched):
                 self._take_placements(offset, block)
             least = min(self._spent[index] for index in matched)
             if least < _FIRST_LINES or (least < _ALL_LINES and self._holds_novelty(block)):
@@ -115,8 +120,13 @@ class _Scanner:
         return self._result
 
     def _holds_novelty(self, block: bytes) -> bool:
+        if self._familiar.make_up(block):
+            return False
         novel = set(block.translate(None, _DIGITS + b"\r").split(b"\n")) - self._shapes
-        return any(self._spent[index] < _ALL_LINES for index in self._matching(b"\n".join(novel)))
+        if any(self._spent[index] < _ALL_LINES for index in self._matching(b"\n".join(novel))):
+            return True
+        self._familiar.learn(block)
+        return False
 
     def _take_block(self, offset: int, block: bytes, matched: list[int]) -> None:
         # The block itself costs, so that a pattern which matches no single line runs out too.
