@@ -1,6 +1,6 @@
 """Runs the payload many times in one launch, since each launch spends ten seconds on imports.
 
-torchrun tests/payload/many_runs.py CASES.json
+PYTHONPATH=tests torchrun -m payload.many_runs CASES.json
 """
 
 import json
@@ -8,9 +8,11 @@ import os
 import sys
 from pathlib import Path
 
+from clusterq_ptq.options import parse_options
 from clusterq_ptq.runtime.process import run
 from clusterq_ptq.runtime.ranks import Ranks
 from clusterq_ptq.runtime.signals import Signals
+from payload import rigs
 
 
 class WarnedAt(Signals):
@@ -37,7 +39,9 @@ def main(path):
     for case in cases["cases"]:
         # Only the last rank hears the signal: the others must learn of it.
         warned = case["stop_at"] and ranks.rank == ranks.world_size - 1
-        statuses.append(ranks.gather(run(case["argv"], WarnedAt(case["stop_at"]) if warned else Signals())))
+        with getattr(rigs, case["rig"])(ranks, parse_options(case["argv"])):
+            status = run(case["argv"], WarnedAt(case["stop_at"]) if warned else Signals())
+        statuses.append(ranks.gather(status))
     if ranks.rank == 0:
         path.with_suffix(".statuses").write_text(json.dumps(statuses))
     ranks.barrier()

@@ -21,6 +21,7 @@ class Run:
     flags: tuple = ()
     device: str = "cpu"
     stop_at: int = 0  # the layer of this attempt during which the time-limit warning comes
+    rig: str = "nothing"  # a function of rigs.py
     status: int | None = None
 
     @property
@@ -80,9 +81,10 @@ def torchrun(ranks):
 def run_on_ranks(ranks, runs, scratch):
     """One launch for all the runs, in order."""
     plan = scratch / "cases.json"
-    cases = [{"argv": run.argv, "stop_at": run.stop_at} for run in runs]
+    cases = [{"argv": run.argv, "stop_at": run.stop_at, "rig": run.rig} for run in runs]
     plan.write_text(json.dumps({"device": runs[0].device, "cases": cases}))
-    subprocess.run([*torchrun(ranks), HERE / "many_runs.py", plan], env=ENVIRONMENT, check=True, timeout=1500)
+    command = [*torchrun(ranks), "-m", "payload.many_runs", plan]
+    subprocess.run(command, cwd=HERE.parent, env=ENVIRONMENT, check=True, timeout=1500)
     for run, statuses in zip(runs, json.loads(plan.with_suffix(".statuses").read_text()), strict=True):
         assert len(set(statuses)) == 1, f"the ranks of {run} disagree: {statuses}"
         run.status = statuses[0]

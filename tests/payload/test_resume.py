@@ -30,6 +30,7 @@ def on_three_ranks(models, tmp_path_factory):
         "gptq": new("gptq", "--recipe=general/ptq/nvfp4_default-kv_none-gptq"),
         "trtllm": new("trtllm", "--export-format=trtllm"),
         "bad_data": new("bad-data", "--calib-size=100000"),
+        "unreadable": new("unreadable", "--no-eval", kind="llama", rig="last_rank_cannot_read_the_export"),
     }
     run_on_ranks(3, list(runs.values()), folder)
     return runs
@@ -78,6 +79,13 @@ def test_every_rank_refuses_alike(on_three_ranks, name, cause):
     assert run.status == 2
     assert all(cause in run.events(rank)[-1]["message"] for rank in range(3))
     assert not run.hidden.exists()
+
+
+def test_a_rank_that_cannot_read_the_export_stops_all_and_loses_no_save(on_three_ranks):
+    run = on_three_ranks["unreadable"]
+    assert run.status == 1
+    assert all("On rank 2" in run.events(rank)[-1]["message"] for rank in range(3))
+    assert run.again().here().report["calibration"]["resumed_layers"] == 3
 
 
 @pytest.mark.parametrize(("recipe", "layer"), [("nvfp4", 3), ("mxfp8", 1)])

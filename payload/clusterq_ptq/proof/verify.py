@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from clusterq_ptq.errors import JobError, is_machine_fault
 from clusterq_ptq.job import Job
 from clusterq_ptq.proof.decode import Export, Tensors
 from clusterq_ptq.proof.matching import match_tensors, split_like
@@ -59,11 +60,10 @@ def verify(job: Job) -> Findings:
         with job.events.phase("verify"):
             return verify_trtllm(job.source.folder, folder, job.options.inference_tp)
     try:
-        verifier = Verifier(
-            job.source, Export(folder, ranks.device), job.recipe, job.new_skeleton().linear_keys()
-        )
+        export = _open_on_all_ranks(job)
     except UnreadableCheckpoint as error:
         return Findings([error.args[0]])
+    verifier = Verifier(job.source, export, job.recipe, job.new_skeleton().linear_keys())
     mine = ranks.share(sorted(verifier.layers))
     with job.events.phase("verify", max(len(mine), 1)):
         if ranks.rank == 0:
@@ -75,6 +75,28 @@ def verify(job: Job) -> Findings:
         for part in ranks.gather(verifier.findings):
             findings.add(part)
     return findings
+
+
+def _open_on_all_ranks(job: Job) -> Export:
+    """A collective. The files are to blame only if no rank can read them, and the system reported no fault."""
+    export, cause, damaged = None, None, False
+    try:
+        export = Export(job.workspace.checkpoint, job.ranks.device)
+    except UnreadableCheckpoint as error:
+        cause, damaged = error.args[0], error.is_damage
+    causes, damage = zip(*job.ranks.gather((cause, damaged)), strict=True)
+    if all(damage):
+        raise UnreadableCheckpoint(causes[0])
+    for rank, cause in enumerate(causes):
+        if cause:
+            failure = JobError(
+                f"On rank {rank}, {cause}. Check that node's file system and run the same command again; "
+                "it goes on from the last save."
+            )
+            failure.said_by_rank_zero = True
+            raise failure
+    assert export
+    return export
 
 
 class Verifier:
@@ -153,7 +175,9 @@ class Verifier:
             return f"has no {missing[0]}"
         try:
             decoded = export.decode(key, stored)
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_machine_fault(error):
+                raise
             return f"does not fit its scales as {algorithm}"
         if decoded.shape != original.shape:
             return f"decodes to shape {list(decoded.shape)}, not {list(original.shape)}"
@@ -163,13 +187,13 @@ class Verifier:
             decoded *= stored["pre_quant_scale"].to(decoded.device)
         elif self._folds_scales:  # that scale is not in the files any more, so take the best-fitting one
             decoded *= (decoded * original).sum(0) / decoded.square().sum(0).clamp(min=1e-30)
-        error, norm = (
+        squared_error, squared_norm = (
             float(torch.linalg.vector_norm(t, dim=1).square().sum())
             for t in (decoded.sub_(original), original)
         )
-        if not math.isfinite(error):
+        if not math.isfinite(squared_error):
             return "decodes to values that are not finite"
-        self.findings.errors.append(WeightError(key, algorithm, error, norm))
+        self.findings.errors.append(WeightError(key, algorithm, squared_error, squared_norm))
         return None
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from clusterq_ptq.errors import one_line
+from clusterq_ptq.errors import is_machine_fault, one_line
+from clusterq_ptq.runtime.ranks import Ranks
 from clusterq_ptq.weights.skeleton import Skeleton
 
 _Handler = Callable[[int, tuple[Any, ...], dict[str, Any]], torch.Tensor]
@@ -36,24 +37,32 @@ class Batch:
 
 
 class LayerCalls:
-    def __init__(self, skeleton: Skeleton) -> None:
+    """Building one is a collective: either every rank gets one, or every rank raises NotLayerMajor."""
+
+    def __init__(self, skeleton: Skeleton, ranks: Ranks) -> None:
         self._skeleton = skeleton
-        if not skeleton.layers:
-            raise NotLayerMajor("the model's decoder layers were not found")
+        if reason := next(filter(None, ranks.gather(self._find_obstacle())), None):
+            raise NotLayerMajor(reason)
+
+    def _find_obstacle(self) -> str | None:
+        if not self._skeleton.layers:
+            return "the model's decoder layers were not found"
         reasons = []
         # Layers return a tensor in today's transformers, and a tuple in older code that models bring along.
         for in_tuple in (False, True):
             self._in_tuple = in_tuple
             try:
                 self.probe = self.record([[1, 1]])
-                return
+                return None
             except NotLayerMajor as error:
                 reasons.append(str(error))
-            except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
+            except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+                if is_machine_fault(error):
+                    raise
                 reasons.append(
                     f"the model needs more from its layers than one tensor ({one_line(error, 80)})"
                 )
-        raise NotLayerMajor(reasons[0])
+        return reasons[0]
 
     def record(self, rows: list[list[int]]) -> Batch:
         tokens = torch.tensor(rows, device=self._skeleton.device)

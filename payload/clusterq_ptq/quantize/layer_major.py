@@ -24,7 +24,7 @@ class LayerMajorRun:
         self._job, self._skeleton = job, skeleton
         skeleton.put_outside(job.source.read)
         modelopt_private.start_observing(skeleton.model)  # a quantized embedding must not round its output
-        self._calls = LayerCalls(skeleton)
+        self._calls = LayerCalls(skeleton, job.ranks)
         self._packer = modelopt_private.Packer(skeleton.model)
         self._needs_tokens = job.recipe.method != "none" and modelopt_private.needs_activations(
             skeleton.model

@@ -8,7 +8,7 @@ from modelopt.torch.quantization.nn import QuantModule, SequentialQuantizer, Ten
 from modelopt.torch.utils.distributed import ParallelState
 from torch import nn
 
-from clusterq_ptq.errors import BadInput, one_line
+from clusterq_ptq.errors import BadInput, is_machine_fault, one_line
 from clusterq_ptq.job import Job
 from clusterq_ptq.recipe import skip_rule
 
@@ -18,6 +18,8 @@ def insert_quantizers(job: Job, model: nn.Module) -> None:
     try:
         mtq.quantize(model, {**job.recipe.config, "algorithm": None})
     except (ValueError, RuntimeError, NotImplementedError) as error:
+        if is_machine_fault(error):
+            raise
         raise BadInput(
             f"The recipe {job.recipe.name} does not fit this model: {one_line(error)}. Choose another recipe."
         ) from error

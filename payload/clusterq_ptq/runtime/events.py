@@ -66,6 +66,10 @@ class Events:
             if event in ("done", "error"):
                 self._ended.set()
 
+    @property
+    def current_phase(self) -> str | None:
+        return self._phase
+
     def close(self) -> None:
         self._ended.set()
 

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Sequence
 
 from clusterq_ptq.data.sources import check_dataset
-from clusterq_ptq.errors import BadInput, JobError, one_line
+from clusterq_ptq.errors import BadInput, JobError, is_out_of_memory, one_line
 from clusterq_ptq.options import Options, parse_options
 from clusterq_ptq.runtime.events import Events
 from clusterq_ptq.runtime.memory import PeakMemory
@@ -26,6 +26,12 @@ _LIBRARY_SETTINGS = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _FULL_DISK = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+# By phase. Other samples make another job, so a smaller batch costs whatever has been saved.
+_MEMORY_ADVICE = {
+    "calibrate": "Use more GPUs, which keeps any save, or start afresh with a lower --batch-size or --seq-len.",
+    "verify": "Run it again with --no-verify --no-eval, or on larger GPUs; either keeps any save.",
+    "evaluate": "Run it again with --no-eval, or on more GPUs; either keeps any save.",
+}
 
 
 def main() -> int:
@@ -53,7 +59,7 @@ def run(argv: Sequence[str], signals: Signals) -> int:
         workspace.check_destination()
         _run_job(options, events, workspace, signals)
     except Exception as error:
-        failure = _explain(error)
+        failure = _explain(error, events.current_phase if events else None)
         if events:
             events.emit("error", message=str(failure))
         if _should_say(failure):
@@ -119,7 +125,7 @@ def _die(number: signal.Signals, events: Events, workspace: Workspace) -> None:
     events.say(f"stopped by {number.name}")
 
 
-def _explain(error: Exception) -> JobError:
+def _explain(error: Exception, phase: str | None) -> JobError:
     if isinstance(error, JobError):
         return error
     # safetensors wraps the system's error in its own type.
@@ -131,6 +137,7 @@ def _explain(error: Exception) -> JobError:
     if "by peer" in str(error):
         return JobError(f"Lost another rank: {one_line(error, 160)}. Look for that rank's own error.")
     traceback.print_exception(error)
-    if type(error).__name__ == "OutOfMemoryError":
-        return JobError(f"{one_line(error, 120)}. Lower --batch-size or --seq-len, or use more GPUs.")
+    if is_out_of_memory(error):
+        advice = _MEMORY_ADVICE.get(phase or "", "Use more GPUs, or larger ones.")
+        return JobError(f"{one_line(error, 120)}. {advice}")
     return JobError(f"{type(error).__name__}: {one_line(error)}")

@@ -22,6 +22,11 @@ class UnreadableCheckpoint(BadInput):
     def __str__(self) -> str:
         return f"{self.args[0]}. Get a whole copy of it."
 
+    @property
+    def is_damage(self) -> bool:
+        """False for a fault of the file system, such as a stale handle, which may pass."""
+        return isinstance(self.__cause__, FileNotFoundError) or not isinstance(self.__cause__, OSError)
+
 
 @dataclass(frozen=True)
 class Entry:
