@@ -34,6 +34,7 @@ class Calibration:
     idle_experts: dict[str, list[int]] | None  # None when no token was run, because no scale needs one
     why_ordinary: str | None = None  # None: layer-major
     resumed_layers: int = 0
+    textless_layers: tuple[str, ...] = ()  # left unquantized, because no sample reaches them
 
 
 class StoppedAfterSave(Exception):

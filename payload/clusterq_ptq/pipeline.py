@@ -7,17 +7,13 @@ import torch
 
 from clusterq_ptq import modelopt_private
 from clusterq_ptq.data.samples import Samples, draw_rows, load_tokenizer, make_samples
-from clusterq_ptq.errors import BadInput, JobError
+from clusterq_ptq.errors import JobError
 from clusterq_ptq.fingerprint import fingerprint
 from clusterq_ptq.job import Calibration, Job, StoppedAfterSave
 from clusterq_ptq.options import Options
 from clusterq_ptq.proof.verdict import Proof, prove
 from clusterq_ptq.quantize.kernels import cpu_block_kernels, fast_packing
-from clusterq_ptq.quantize.layer_calls import NotLayerMajor
-from clusterq_ptq.quantize.layer_major import LayerMajorRun
-from clusterq_ptq.quantize.ordinary import run_ordinary
-from clusterq_ptq.quantize.quantizers import insert_quantizers
-from clusterq_ptq.quantize.trtllm import check_trtllm
+from clusterq_ptq.quantize.loops import check_world_size, quantize
 from clusterq_ptq.recipe import Recipe, resolve_recipe
 from clusterq_ptq.report import build_report
 from clusterq_ptq.runtime.events import Events, PhaseCost
@@ -36,7 +32,7 @@ def run_pipeline(
 ) -> None:
     modelopt_private.check_version()
     recipe = resolve_recipe(options.recipe, options.kv_cache, options.skip_layers)
-    ranks.on_rank_zero(lambda: _check_world_size(options, recipe, ranks.world_size))
+    ranks.on_rank_zero(lambda: check_world_size(options, recipe, ranks.world_size))
     with events.phase("prepare"):
         folder, samples, name, token, resumed = ranks.on_rank_zero(
             lambda: _prepare(options, recipe, workspace)
@@ -48,7 +44,7 @@ def run_pipeline(
 
     try:
         with fast_packing(), cpu_block_kernels(options.device):
-            calibration = _quantize(job)
+            calibration = quantize(job)
     except StoppedAfterSave:
         return
     ranks.on_rank_zero(lambda: copy_side_files(source.folder, workspace.checkpoint))
@@ -57,20 +53,6 @@ def run_pipeline(
     costs = ranks.gather((events.costs, events.memory.in_run()))
     ranks.on_rank_zero(lambda: _publish(job, calibration, proof, costs))
     events.emit("done")
-
-
-def _check_world_size(options: Options, recipe: Recipe, world_size: int) -> None:
-    if world_size > 1 and (reason := _why_one_process(options, recipe)):
-        raise BadInput(
-            f"This job cannot run on {world_size} ranks: {reason}. "
-            "Start one process; it uses all the GPUs of its node."
-        )
-
-
-def _why_one_process(options: Options, recipe: Recipe) -> str | None:
-    if options.export_format == "trtllm":
-        return "ModelOpt writes TensorRT-LLM checkpoints from a whole model"
-    return recipe.why_one_process and f"for the recipe {recipe.name}, {recipe.why_one_process}"
 
 
 def _prepare(
@@ -83,25 +65,6 @@ def _prepare(
     samples = make_samples(rows, load_tokenizer(folder, options.trust_remote_code), options)
     name = fingerprint(options, recipe, Checkpoint(folder), samples)
     return folder, samples, name, workspace.lease.token, workspace.open(name)
-
-
-def _quantize(job: Job) -> Calibration:
-    # Built even for the ordinary loop: without weights it costs little, and shows a misfit early.
-    skeleton = job.new_skeleton()
-    insert_quantizers(job, skeleton.model)
-    if job.options.export_format == "trtllm":
-        check_trtllm(job, skeleton.model)
-    reason = (
-        "--loop ordinary" if job.options.loop == "ordinary" else _why_one_process(job.options, job.recipe)
-    )
-    if not reason:
-        try:
-            layer_major = LayerMajorRun(job, skeleton)
-        except NotLayerMajor as obstacle:
-            reason = str(obstacle)
-        else:
-            return layer_major.run()
-    return run_ordinary(job, job.new_skeleton(), reason)
 
 
 def _publish(

@@ -56,20 +56,26 @@ class Recipe:
                 for settings in rule["cfg"] if isinstance(rule["cfg"], list) else [rule["cfg"]]:
                     yield rule["quantizer_name"], settings
 
+    def skipping(self, patterns: Sequence[str]) -> "Recipe":
+        rules = [{"quantizer_name": skip_rule(pattern), "enable": False} for pattern in patterns]
+        return Recipe(self.name, self.config | {"quant_cfg": [*self.config["quant_cfg"], *rules]})
+
     @property
     def why_one_process(self) -> str | None:
         """Why this recipe can be neither sharded nor resumed, or None if it can be both."""
-        if self.method not in _MAXIMUM_METHODS:
-            return f"its method, {self.method}, needs all samples in one place"
         stage = self.stages[0]
         layerwise = stage.get("layerwise") or {}
-        if layerwise.get("enable") and layerwise.get("get_qdq_activations_from_prev_layer", True):
-            return "it feeds each layer the quantized output of the one before"
-        if stage.get("moe_calib_experts_ratio"):
-            return "it reroutes tokens among experts"
-        if any(s.get("bias") or s.get("calibrator", "max") != "max" for _, s in self.quantizers()):
-            return "it collects means or histograms, which ModelOpt does not merge across ranks"
-        return None
+        if self.method not in _MAXIMUM_METHODS:
+            cause = f"its method, {self.method}, needs all samples in one place"
+        elif layerwise.get("enable") and layerwise.get("get_qdq_activations_from_prev_layer", True):
+            cause = "it feeds each layer the quantized output of the one before"
+        elif stage.get("moe_calib_experts_ratio"):
+            cause = "it reroutes tokens among experts"
+        elif any(s.get("bias") or s.get("calibrator", "max") != "max" for _, s in self.quantizers()):
+            cause = "it collects means or histograms, which ModelOpt does not merge across ranks"
+        else:
+            return None
+        return f"for the recipe {self.name}, {cause}"
 
 
 def resolve_recipe(name: str, kv_cache: str | None = None, skip_layers: Sequence[str] = ()) -> Recipe:
@@ -81,9 +87,8 @@ def resolve_recipe(name: str, kv_cache: str | None = None, skip_layers: Sequence
         rules += [{**rule, "enable": True} for rule in KV_QUANT_CFG_CHOICES[kv_cache]["quant_cfg"]]
         # Without a method nothing is measured, and the cache's scales would be missing.
         config["algorithm"] = config.get("algorithm") or "max"
-    rules += [{"quantizer_name": skip_rule(pattern), "enable": False} for pattern in skip_layers]
 
-    recipe = Recipe(name, config)
+    recipe = Recipe(name, config).skipping(skip_layers)
     for stage in recipe.stages:
         # Some recipes name a folder under /tmp for ModelOpt's own partial output. Ours goes elsewhere.
         for key in ("export_dir", "checkpoint_dir"):

@@ -74,7 +74,7 @@ def build_report(
             **library_versions(),
         },
     }
-    return report | {"warnings": _warnings(report, proof.findings, beyond_vllm)}
+    return report | {"warnings": _warnings(report, calibration, proof.findings, beyond_vllm)}
 
 
 def _calibration(job: Job, calibration: Calibration) -> dict[str, Any]:
@@ -137,12 +137,18 @@ def _serve_command(job: Job) -> str:
     return shlex.join(["vllm", "serve", str(job.options.export_dir), *trust])
 
 
-def _warnings(report: dict[str, Any], findings: Findings | None, beyond_vllm: list[str]) -> list[str]:
+def _warnings(
+    report: dict[str, Any], calibration: Calibration, findings: Findings | None, beyond_vllm: list[str]
+) -> list[str]:
     warnings = []
     if idle := sum(map(len, (report["calibration"]["idle_experts"] or {}).values())):
         warnings.append(
             f"Experts that saw no token: {idle}. Their input scales come from other experts; "
             "raise --calib-size, or use more varied data."
+        )
+    if textless := calibration.textless_layers:
+        warnings.append(
+            f"Layers that text does not reach, and that stay unquantized: {len(textless)}, such as {textless[0]}."
         )
     for worst in (report["verification"] or {}).get("worst_tensors", [])[:1]:
         if worst["relative_error"] > _ALARMING_ERROR:

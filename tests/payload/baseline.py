@@ -13,7 +13,7 @@ import sys
 import modelopt.torch.quantization as mtq
 import torch
 from modelopt.torch.export import export_hf_checkpoint
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from clusterq_ptq.data.samples import draw_rows, load_tokenizer, make_samples
 from clusterq_ptq.options import parse_options
@@ -25,7 +25,9 @@ from clusterq_ptq.weights.locate import model_folder
 def calibrate_stock(options):
     folder = model_folder(options.model)
     samples = make_samples(draw_rows(options), load_tokenizer(folder, options.trust_remote_code), options)
-    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    auto_class = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    model = auto_class.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     model.to(options.device)
 
     def forward_loop(_):

@@ -13,7 +13,7 @@ NO_MEMORY = torch.OutOfMemoryError("CUDA out of memory")
     ("place", "fault", "advice", "saved"),
     [
         ("modelopt.torch.quantization.quantize", NO_MEMORY, "more GPUs", False),
-        ("clusterq_ptq.quantize.layer_calls.LayerCalls.record", NO_MEMORY, "more GPUs", False),
+        ("clusterq_ptq.weights.layer_calls.LayerCalls.record", NO_MEMORY, "more GPUs", False),
         ("clusterq_ptq.quantize.layer_major.observe", NO_MEMORY, "--batch-size", False),
         ("clusterq_ptq.proof.decode.Export.decode", NO_MEMORY, "--no-verify", True),
         ("clusterq_ptq.proof.decode.Export.decode", RuntimeError("CUDA error: ECC"), "ECC", True),

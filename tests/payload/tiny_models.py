@@ -45,17 +45,39 @@ KINDS = {
         },
     ),
 }
+_PATCHES = {
+    "hidden_size": 32,
+    "intermediate_size": 128,
+    "image_size": 28,
+    "patch_size": 14,
+    "vision_output_dim": 64,
+}
+VISION_KINDS = {
+    # ModelOpt does not find its layers, and its vision tower has as many.
+    "llama4": (
+        "llama4",
+        {**_DENSE, "num_local_experts": 4, "intermediate_size_mlp": 256},
+        {**_PATCHES, "num_hidden_layers": 3, "num_attention_heads": 2}
+        | {"projector_input_dim": 64, "projector_output_dim": 64},
+    ),
+    # Its cross-attention layers run only on an image.
+    "mllama": (
+        "mllama",
+        {**_DENSE, "num_hidden_layers": 4, "cross_attention_layers": [1, 3]},
+        {**_PATCHES, "num_hidden_layers": 1, "num_global_layers": 1, "attention_heads": 2}
+        | {"intermediate_layers_indices": [0]},
+    ),
+}
 CHAT_TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 
 
 def make_model(kind, folder, seed=0, **overrides):
     """Write a BF16 model of one of the KINDS into `folder`, and return it. Overrides go to its config."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     folder = Path(folder)
     tokenizer = make_tokenizer()
-    model_type, settings = KINDS[kind]
     special = {
         "vocab_size": 320,
         "bos_token_id": 0,
@@ -64,8 +86,15 @@ def make_model(kind, folder, seed=0, **overrides):
         "dtype": "bfloat16",
     }
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(model_type, **(settings | special | overrides))
-    AutoModelForCausalLM.from_config(config, dtype=config.dtype).save_pretrained(folder)
+    if kind in VISION_KINDS:
+        model_type, text, vision = VISION_KINDS[kind]
+        settings = {"text_config": text | special | overrides, "vision_config": vision, "dtype": "bfloat16"}
+    else:
+        model_type, settings = KINDS[kind]
+        settings = settings | special | overrides
+    config = AutoConfig.for_model(model_type, **settings)
+    auto_class = AutoModelForImageTextToText if kind in VISION_KINDS else AutoModelForCausalLM
+    auto_class.from_config(config, dtype=config.dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if kind == "nemotron_h":
         _add_mtp_head(folder / "model.safetensors", config.hidden_size)

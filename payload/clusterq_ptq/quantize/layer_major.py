@@ -9,22 +9,17 @@ from functools import partial
 
 from clusterq_ptq import modelopt_private
 from clusterq_ptq.job import Calibration, Job, StoppedAfterSave
-from clusterq_ptq.quantize.layer_calls import Batch, LayerCalls
 from clusterq_ptq.quantize.observing import Observations, observe
 from clusterq_ptq.quantize.saving import Saver
 from clusterq_ptq.weights.checkpoint import write_index, write_tensors
+from clusterq_ptq.weights.layer_calls import Batch, LayerCalls
 from clusterq_ptq.weights.sharding import LayersOnDisk, LayerSource, layers_for_all_ranks
 from clusterq_ptq.weights.skeleton import Skeleton
 
 
 class LayerMajorRun:
-    """Building one raises NotLayerMajor if the model does not allow it."""
-
-    def __init__(self, job: Job, skeleton: Skeleton) -> None:
-        self._job, self._skeleton = job, skeleton
-        skeleton.put_outside(job.source.read)
-        modelopt_private.start_observing(skeleton.model)  # a quantized embedding must not round its output
-        self._calls = LayerCalls(skeleton, job.ranks)
+    def __init__(self, job: Job, skeleton: Skeleton, calls: LayerCalls) -> None:
+        self._job, self._skeleton, self._calls = job, skeleton, calls
         self._packer = modelopt_private.Packer(skeleton.model)
         self._needs_tokens = job.recipe.method != "none" and modelopt_private.needs_activations(
             skeleton.model

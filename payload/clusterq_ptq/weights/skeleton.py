@@ -89,7 +89,8 @@ class Skeleton:
 
 
 def _list_as_long_as_the_depth(model: Any) -> nn.ModuleList:
-    """For models that keep their layers under an unusual name. Empty if there is none."""
+    """For models that keep their layers in an unusual place. Empty if there is none."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    lists = (child for child in model.base_model.children() if isinstance(child, nn.ModuleList))
-    return next((layers for layers in lists if len(layers) == depth), nn.ModuleList())
+    lists = (child for child in model.modules() if isinstance(child, nn.ModuleList) and len(child) == depth)
+    # A vision tower or a list of experts may be as long, but is smaller.
+    return max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=nn.ModuleList())

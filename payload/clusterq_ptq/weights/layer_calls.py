@@ -27,9 +27,11 @@ class NotLayerMajor(Exception):
 class Batch:
     tokens: torch.Tensor
     hidden: torch.Tensor  # the input of the next layer
-    arguments: list[tuple[tuple[Any, ...], dict[str, Any]]]  # what else each layer is given
+    arguments: dict[int, tuple[tuple[Any, ...], dict[str, Any]]]  # what else each layer that runs is given
 
     def through(self, layer: nn.Module, index: int) -> torch.Tensor:
+        if index not in self.arguments:
+            return self.hidden
         args, kwargs = self.arguments[index]
         output = layer(self.hidden, *args, **kwargs)
         hidden: torch.Tensor = output[0] if isinstance(output, tuple) else output
@@ -43,6 +45,11 @@ class LayerCalls:
         self._skeleton = skeleton
         if reason := next(filter(None, ranks.gather(self._find_obstacle())), None):
             raise NotLayerMajor(reason)
+
+    @property
+    def passed_over(self) -> list[int]:
+        """Layers that text alone does not run, such as those that attend to an image."""
+        return [index for index in range(len(self._skeleton.layers)) if index not in self.probe.arguments]
 
     def _find_obstacle(self) -> str | None:
         if not self._skeleton.layers:
@@ -66,18 +73,18 @@ class LayerCalls:
 
     def record(self, rows: list[list[int]]) -> Batch:
         tokens = torch.tensor(rows, device=self._skeleton.device)
-        batch = Batch(tokens, tokens, [])
+        batch = Batch(tokens, tokens, {})
         outputs: list[torch.Tensor] = []
 
         def write_down(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
             hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
-            if index != len(outputs) or (outputs and hidden is not outputs[-1]):
+            if outputs and (index <= next(reversed(batch.arguments)) or hidden is not outputs[-1]):
                 raise NotLayerMajor("the model does not pass each layer's output straight to the next")
             if not _is_constant((*args, *kwargs.values()), outputs):
                 raise NotLayerMajor("the model's layers share state")
-            if index == 0:
+            if not outputs:
                 batch.hidden = hidden
-            batch.arguments.append((args, kwargs))
+            batch.arguments[index] = args, kwargs
             if index == len(self._skeleton.layers) - 1:
                 raise _LastLayerReached
             outputs.append(hidden.view_as(hidden))
@@ -85,7 +92,8 @@ class LayerCalls:
 
         with self._standing_in(write_down) as model, contextlib.suppress(_LastLayerReached):
             model(input_ids=tokens, use_cache=False)
-            raise NotLayerMajor("the model does not run all its layers")
+        if not batch.arguments:
+            raise NotLayerMajor("the model does not run its layers")
         return batch
 
     @contextlib.contextmanager

@@ -1,0 +1,46 @@
+"""What stays on the device. Here the CPU stands in for it, and the live tensors are counted."""
+
+import gc
+from unittest.mock import patch
+
+import pytest
+import torch
+
+
+def live_bytes():
+    storages = (
+        thing.untyped_storage()
+        for thing in gc.get_objects()
+        if type(thing) in (torch.Tensor, torch.nn.Parameter) and not thing.is_meta
+    )
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.fixture
+def measured_at(monkeypatch):
+    """`measured_at(owner, name)` is a list that gets the live bytes at each call. Nothing is collected by chance."""
+    import clusterq_ptq.pipeline  # noqa: F401 - so that what the imports make is frozen too
+
+    def watch(owner, name):
+        sizes, real = [], getattr(owner, name)
+
+        def measured(*args):
+            sizes.append(live_bytes())
+            return real(*args)
+
+        monkeypatch.setattr(owner, name, measured)
+        return sizes
+
+    gc.disable()
+    with patch.object(gc, "enable"):
+        yield watch
+    gc.enable()
+
+
+def test_the_model_that_was_tried_is_gone_before_the_ordinary_loop_loads(job, models, measured_at):
+    from clusterq_ptq.quantize import ordinary
+
+    sizes = measured_at(ordinary, "_load_whole")
+    assert job("--no-eval", "--no-verify", kind="shared_kv").here().status == 0
+    embeddings = 320 * 128 * 2
+    assert sizes[0] < embeddings
