@@ -17,7 +17,7 @@ from modelopt.torch.export.layer_utils import sync_moe_gate_up_amax
 from modelopt.torch.export.model_utils import TiedWeightMap
 from modelopt.torch.export.registry import ExportContext
 from modelopt.torch.models.step3p5.modeling_ptq import _reconstruct_fused_moe_linear
-from modelopt.torch.quantization import mode, model_calib, tensor_quant
+from modelopt.torch.quantization import calib, mode, model_calib, tensor_quant
 from modelopt.torch.quantization.nn.modules import tensor_quantizer
 from modelopt.torch.quantization.qtensor import NVFP4QTensor, nvfp4_tensor
 from modelopt.torch.quantization.utils.layerwise_calib import LayerActivationCollector
@@ -153,6 +153,18 @@ def finish_calibration(module: nn.Module, stage: dict[str, Any]) -> None:
         arguments.pop(consumed, None)
     if calibrate := type(descriptor)._calib_func:
         calibrate(module, forward_loop=lambda _: None, **arguments)
+    reset_calibrators(module)
+
+
+def reset_calibrators(module: nn.Module) -> None:
+    """Their tensors are no buffers, so they would stay on the device.
+
+    That of MSE also points back at its quantizer. Packing copies the pair for each expert, and only the
+    garbage collector could free those cycles, so it has to go before that.
+    """
+    for child in module.modules():
+        if isinstance(child, tensor_quantizer.TensorQuantizer):
+            child._calibrator = calib.MaxCalibrator(child.num_bits, child.axis, child.unsigned)
 
 
 # Exporting

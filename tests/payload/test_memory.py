@@ -37,10 +37,25 @@ def measured_at(monkeypatch):
     gc.enable()
 
 
-def test_the_model_that_was_tried_is_gone_before_the_ordinary_loop_loads(job, models, measured_at):
+def test_the_model_that_was_tried_is_gone_before_the_ordinary_loop_loads(job, measured_at):
     from clusterq_ptq.quantize import ordinary
 
     sizes = measured_at(ordinary, "_load_whole")
     assert job("--no-eval", "--no-verify", kind="shared_kv").here().status == 0
     embeddings = 320 * 128 * 2
     assert sizes[0] < embeddings
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [
+        ("llama", "general/ptq/nvfp4_mlp_only_mse-kv_fp8_cast"),
+        ("moe", "general/ptq/nvfp4_experts_only_mse-kv_fp8_cast"),
+    ],
+)
+def test_a_finished_layer_leaves_nothing_behind(job, measured_at, kind, recipe):
+    from clusterq_ptq.quantize import layer_major
+
+    sizes = measured_at(layer_major, "observe")
+    assert job(f"--recipe={recipe}", "--no-eval", "--no-verify", kind=kind).here().status == 0
+    assert sizes[2] - sizes[1] < 200  # a scalar here and there; a layer has 300,000 bytes or more

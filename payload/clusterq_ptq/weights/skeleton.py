@@ -85,6 +85,7 @@ class Skeleton:
 
     def retire(self, index: int) -> None:
         """Let go of a layer for good, with its scales."""
+        modelopt_private.reset_calibrators(self.layers[index])
         self.layers[index].to_empty(device="meta")
 
 
