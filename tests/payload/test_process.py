@@ -77,6 +77,8 @@ def test_bad_input(job, refused, flags, cause):
         ("tensor gone", "incomplete", 2),
         ("other config", "config.json calls for", 2),
         ("quantized", "already quantized", 2),
+        ("quantized language model", "already quantized", 2),
+        ("eight bits", "up_proj.weight is stored as F8_E4M3", 2),
         ("no tokenizer", "tokenizer", 2),
         ("nan", "NaN or infinity at model.layers.1", 1),
     ],
@@ -89,9 +91,12 @@ def test_a_damaged_model(job, models, refused, tmp_path, damage, cause, status):
     )
     if damage == "tensor gone":
         del tensors["model.layers.1.mlp.up_proj.weight"]
+    elif damage == "eight bits":
+        tensors["model.layers.1.mlp.up_proj.weight"] = torch.ones(256, 128).to(torch.float8_e4m3fn)
     elif damage == "nan":
         tensors["model.layers.1.mlp.up_proj.weight"][0, 0] = torch.nan
     changes = {"other config": {"intermediate_size": 512}, "quantized": {"quantization_config": {"bits": 4}}}
+    changes["quantized language model"] = {"text_config": changes["quantized"]}
     (model / "config.json").write_text(json.dumps(config | changes.get(damage, {})))
     save_file(tensors, model / "model.safetensors")
     if damage == "truncated":

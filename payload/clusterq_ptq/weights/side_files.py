@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken")
+SIDE_FILE_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken")
 
 
 def side_files(model_folder: Path) -> list[str]:
-    found = {path.name for pattern in _PATTERNS for path in model_folder.glob(pattern)}
+    found = {path.name for pattern in SIDE_FILE_PATTERNS for path in model_folder.glob(pattern)}
     return sorted(name for name in found if not name.endswith(".index.json") and not name.startswith("."))
 
 

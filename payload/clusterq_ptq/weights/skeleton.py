@@ -25,6 +25,7 @@ class Skeleton:
         names = {module: name for name, module in self.model.named_modules()}
         self.prefixes = [f"{names[layer]}." for layer in self.layers]
         self.names = modelopt_private.SourceNames(self.model, source.folder, source.entries)
+        _refuse_quantized_tensors(source, self.names.targets, self.model)
 
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
@@ -87,6 +88,17 @@ class Skeleton:
         """Let go of a layer for good, with its scales."""
         modelopt_private.reset_calibrators(self.layers[index])
         self.layers[index].to_empty(device="meta")
+
+
+def _refuse_quantized_tensors(source: Checkpoint, targets: dict[str, str], model: nn.Module) -> None:
+    """Loading would widen them without their scales, whatever config.json leaves unsaid."""
+    wide = {name for name, p in model.named_parameters() if p.is_floating_point() and p.element_size() > 1}
+    for key, target in targets.items():
+        if target in wide and (dtype := source.entries[key].dtype) not in ("BF16", "F16", "F32", "F64"):
+            raise BadInput(
+                f"The model in {source.folder} is already quantized: {key} is stored as {dtype}. "
+                "Start from its BF16 or FP16 checkpoint."
+            )
 
 
 def _list_as_long_as_the_depth(model: Any) -> nn.ModuleList:
