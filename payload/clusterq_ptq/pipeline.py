@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from clusterq_ptq import modelopt_private
 from clusterq_ptq.data.samples import Samples, draw_rows, load_tokenizer, make_samples
 from clusterq_ptq.errors import JobError
 from clusterq_ptq.fingerprint import fingerprint
@@ -30,7 +29,6 @@ from clusterq_ptq.weights.side_files import copy_side_files
 def run_pipeline(
     options: Options, ranks: Ranks, events: Events, workspace: Workspace, signals: Signals
 ) -> None:
-    modelopt_private.check_version()
     recipe = resolve_recipe(options.recipe, options.kv_cache, options.skip_layers)
     ranks.on_rank_zero(lambda: check_world_size(options, recipe, ranks.world_size))
     with events.phase("prepare"):

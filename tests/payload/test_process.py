@@ -114,6 +114,12 @@ def test_without_a_gpu_it_does_not_fall_back_to_the_cpu(job, refused):
     assert "--device cpu" in refused(job(device="cuda"), status=1)
 
 
+def test_another_modelopt_is_refused_before_its_private_names_are_imported(job, refused, monkeypatch):
+    monkeypatch.setattr("modelopt.__version__", "0.30.0")
+    monkeypatch.setitem(sys.modules, "clusterq_ptq.pipeline", None)  # importing it fails
+    assert "ModelOpt 0.30.0 is not supported" in refused(job(), status=1)
+
+
 def test_a_folder_is_replaced_only_when_asked_and_only_on_success(job, refused):
     run = job("--no-eval")
     run.export.mkdir()

@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 
 from clusterq_ptq.number_formats import E2M1_VALUES, mx_round_trip, nvfp4_round_trip, round_e4m3, round_int8
-from clusterq_ptq.weights.checkpoint import Checkpoint
+from clusterq_ptq.weights.checkpoint import Checkpoint, Tensors
 
-Tensors = dict[str, torch.Tensor]
 InputRounding = Callable[[torch.Tensor, Tensors], torch.Tensor]
 
 SCALE_LEAVES = ("weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale")

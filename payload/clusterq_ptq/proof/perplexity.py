@@ -12,8 +12,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from clusterq_ptq.job import Job
-from clusterq_ptq.proof.decode import Export, Tensors
+from clusterq_ptq.proof.decode import Export
 from clusterq_ptq.proof.matching import match_tensors
+from clusterq_ptq.weights.checkpoint import Tensors
 from clusterq_ptq.weights.sharding import layers_for_all_ranks
 from clusterq_ptq.weights.skeleton import Reader, Skeleton
 

@@ -11,10 +11,10 @@ import torch
 
 from clusterq_ptq.errors import JobError, is_machine_fault
 from clusterq_ptq.job import Job
-from clusterq_ptq.proof.decode import Export, Tensors
+from clusterq_ptq.proof.decode import Export
 from clusterq_ptq.proof.matching import match_tensors, split_like
 from clusterq_ptq.recipe import Recipe
-from clusterq_ptq.weights.checkpoint import INDEX, Checkpoint, UnreadableCheckpoint
+from clusterq_ptq.weights.checkpoint import INDEX, Checkpoint, Tensors, UnreadableCheckpoint
 from clusterq_ptq.weights.side_files import side_files
 
 _LAYER = re.compile(r".*?\.\d+(?=\.)")

@@ -4,8 +4,8 @@ import contextlib
 
 import torch
 
-from clusterq_ptq import modelopt_private
 from clusterq_ptq.errors import BadInput
+from clusterq_ptq.modelopt_private.kernels import replace_block_kernels, replace_nvfp4_packing
 from clusterq_ptq.number_formats import (
     E2M1_MAX,
     E4M3_MAX,
@@ -18,14 +18,14 @@ from clusterq_ptq.number_formats import (
 
 def fast_packing() -> contextlib.AbstractContextManager[object]:
     """The same NVFP4 bytes, in fewer passes over the weight."""
-    return modelopt_private.replace_nvfp4_packing(encode_e2m1, _block_maxima)
+    return replace_nvfp4_packing(encode_e2m1, _block_maxima)
 
 
 def cpu_block_kernels(device_type: str) -> contextlib.AbstractContextManager[object]:
     """ModelOpt simulates block formats only on CUDA, and some methods simulate them while they search."""
     if device_type != "cpu":
         return contextlib.nullcontext()
-    return modelopt_private.replace_block_kernels(_dynamic_blocks, _static_blocks)
+    return replace_block_kernels(_dynamic_blocks, _static_blocks)
 
 
 def _block_maxima(weight: torch.Tensor, block_sizes: dict[int, int]) -> torch.Tensor:

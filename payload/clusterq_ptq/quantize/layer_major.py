@@ -7,8 +7,9 @@ keep a layer, and when each has one, they all finish theirs at once.
 
 from functools import partial
 
-from clusterq_ptq import modelopt_private
 from clusterq_ptq.job import Calibration, Job, StoppedAfterSave
+from clusterq_ptq.modelopt_private.calibrating import finish_calibration, needs_activations
+from clusterq_ptq.modelopt_private.exporting import Packer
 from clusterq_ptq.quantize.observing import Observations, observe
 from clusterq_ptq.quantize.saving import Saver
 from clusterq_ptq.weights.checkpoint import write_index, write_tensors
@@ -20,10 +21,8 @@ from clusterq_ptq.weights.skeleton import Skeleton
 class LayerMajorRun:
     def __init__(self, job: Job, skeleton: Skeleton, calls: LayerCalls) -> None:
         self._job, self._skeleton, self._calls = job, skeleton, calls
-        self._packer = modelopt_private.Packer(skeleton.model)
-        self._needs_tokens = job.recipe.method != "none" and modelopt_private.needs_activations(
-            skeleton.model
-        )
+        self._packer = Packer(skeleton.model)
+        self._needs_tokens = job.recipe.method != "none" and needs_activations(skeleton.model)
 
         self._count = len(skeleton.layers)
         self._first = min(job.resumed.layers_done, self._count)
@@ -108,7 +107,7 @@ class LayerMajorRun:
         if not self._needs_tokens:
             self._skeleton.put(self._layers.fetch(index, last_use=True))
         layer = self._skeleton.layers[index]
-        modelopt_private.finish_calibration(layer, self._job.recipe.stages[0])
+        finish_calibration(layer, self._job.recipe.stages[0])
         probe = partial(self._calls.probe.through, layer, index)
         write_tensors(self._shards[index], self._packer.pack(layer, self._skeleton.prefixes[index], probe))
         self._drop(index)
@@ -126,7 +125,7 @@ class LayerMajorRun:
                 for batch in self._batches.values():
                     run(batch)
 
-            if self._needs_tokens and modelopt_private.needs_activations(model):
+            if self._needs_tokens and needs_activations(model):
                 seen = observe(model, "", job.recipe.method, run_batches)
                 seen = Observations.merge(job.ranks.gather(seen))
                 seen.require_finite("")
@@ -134,7 +133,7 @@ class LayerMajorRun:
             self._batches.clear()
             # The rank after the one with the last layer is the likeliest to be idle.
             if job.ranks.rank == self._count % job.ranks.world_size:
-                modelopt_private.finish_calibration(model, job.recipe.stages[0])
+                finish_calibration(model, job.recipe.stages[0])
                 tensors = self._packer.pack(model, "", partial(run, self._calls.probe))
                 write_tensors(self._shards[-1], tensors | job.source.read(self._skeleton.names.unplaced))
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import modelopt.torch.quantization as mtq
 
-from clusterq_ptq import modelopt_private
 from clusterq_ptq.errors import BadInput
 from clusterq_ptq.job import Calibration, Job
+from clusterq_ptq.modelopt_private.calibrating import needs_activations, start_observing
 from clusterq_ptq.options import Options
 from clusterq_ptq.quantize.layer_major import LayerMajorRun
 from clusterq_ptq.quantize.ordinary import run_ordinary
@@ -54,7 +54,7 @@ def _choose(job: Job) -> _Choice:
     )
     if skeleton.layers:  # or else the whole model counts as outside them
         skeleton.put_outside(job.source.read)
-    modelopt_private.start_observing(skeleton.model)  # a quantized embedding must not round its output
+    start_observing(skeleton.model)  # a quantized embedding must not round its output
     try:
         calls = LayerCalls(skeleton, job.ranks)
     except NotLayerMajor as obstacle:
@@ -65,7 +65,7 @@ def _choose(job: Job) -> _Choice:
 
 def _leave_out_textless_layers(skeleton: Skeleton, calls: LayerCalls) -> tuple[str, ...]:
     """They would be exported without their input scales."""
-    indices = [i for i in calls.passed_over if modelopt_private.needs_activations(skeleton.layers[i])]
+    indices = [i for i in calls.passed_over if needs_activations(skeleton.layers[i])]
     for index in indices:
         mtq.disable_quantizer(skeleton.layers[index], "*")
     return tuple(skeleton.prefixes[index].rstrip(".") for index in indices)

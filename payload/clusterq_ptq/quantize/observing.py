@@ -12,8 +12,13 @@ import torch
 from modelopt.torch.quantization.utils import is_quantized_linear
 from torch import nn
 
-from clusterq_ptq import modelopt_private
 from clusterq_ptq.errors import JobError
+from clusterq_ptq.modelopt_private.calibrating import (
+    measure_with,
+    observed_maximum,
+    set_observed_maximum,
+    start_observing,
+)
 from clusterq_ptq.quantize.quantizers import named_quantizers
 
 _WEIGHT_QUANTIZER = re.compile(r"weight_quantizers?(\.|$)")
@@ -45,12 +50,12 @@ class Observations:
 
     def apply(self, module: nn.Module, device: torch.device) -> None:
         for name, maximum in self.maxima.items():
-            modelopt_private.set_observed_maximum(module.get_submodule(name), maximum.to(device))
+            set_observed_maximum(module.get_submodule(name), maximum.to(device))
 
 
 def observe(module: nn.Module, prefix: str, method: str, run: Callable[[], object]) -> Observations:
     """Measure the module's activations during `run`, with quantization off."""
-    modelopt_private.start_observing(module)
+    start_observing(module)
     watched = {}
     for name, quantizer in named_quantizers(module).items():
         if _WEIGHT_QUANTIZER.search(name):
@@ -66,9 +71,9 @@ def observe(module: nn.Module, prefix: str, method: str, run: Callable[[], objec
     largest = _LargestMagnitude()
     with watching_experts(module, prefix) as idle_experts, contextlib.ExitStack() as stack:
         for quantizer in watched.values():
-            stack.enter_context(modelopt_private.measure_with(quantizer, largest))
+            stack.enter_context(measure_with(quantizer, largest))
         run()
-    found = {name: modelopt_private.observed_maximum(quantizer) for name, quantizer in watched.items()}
+    found = {name: observed_maximum(quantizer) for name, quantizer in watched.items()}
     return Observations({name: top.cpu() for name, top in found.items() if top is not None}, idle_experts)
 
 

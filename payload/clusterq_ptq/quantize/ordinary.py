@@ -8,9 +8,9 @@ from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.utils.distributed import DistributionPlan, set_distribution_plan
 from modelopt.torch.utils.plugins.model_load_utils import parallel_load_and_prepare_fsdp2
 
-from clusterq_ptq import modelopt_private
 from clusterq_ptq.errors import BadInput, JobError
 from clusterq_ptq.job import Calibration, Job
+from clusterq_ptq.modelopt_private.loading import decoder_layers, linears_stay_in_the_root_unit
 from clusterq_ptq.quantize.observing import Observations, watching_experts
 from clusterq_ptq.quantize.trtllm import export_trtllm
 from clusterq_ptq.weights.skeleton import Skeleton
@@ -18,7 +18,7 @@ from clusterq_ptq.weights.skeleton import Skeleton
 
 def run_ordinary(job: Job, skeleton: Skeleton, reason: str) -> Calibration:
     events, ranks = job.events, job.ranks
-    if ranks.world_size > 1 and not modelopt_private.decoder_layers(skeleton.model):
+    if ranks.world_size > 1 and not decoder_layers(skeleton.model):
         raise BadInput(
             "ModelOpt cannot shard this model, since it does not find its layers. Use one process."
         )
@@ -56,7 +56,7 @@ def run_ordinary(job: Job, skeleton: Skeleton, reason: str) -> Calibration:
 
 def _load_sharded(job: Job) -> Any:
     ranks = job.ranks
-    with modelopt_private.linears_stay_in_the_root_unit():
+    with linears_stay_in_the_root_unit():
         model = parallel_load_and_prepare_fsdp2(
             str(job.source.folder), ranks.device, ranks.rank, ranks.world_size, job.options.trust_remote_code
         )

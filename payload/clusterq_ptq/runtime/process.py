@@ -85,6 +85,9 @@ def _run_job(options: Options, events: Events, workspace: Workspace, signals: Si
             from clusterq_ptq.runtime.ranks import Ranks
 
             ranks = Ranks.join(options.device)
+            from clusterq_ptq.modelopt_private import check_version
+
+            check_version()
             from clusterq_ptq.pipeline import run_pipeline
         except ModuleNotFoundError as error:
             raise JobError(

@@ -15,6 +15,8 @@ from clusterq_ptq.storage.files import flush_to_disk, write_json
 
 INDEX = "model.safetensors.index.json"
 
+Tensors = dict[str, torch.Tensor]
+
 
 class UnreadableCheckpoint(BadInput):
     """Its argument is the cause; the fix is added for a source, and left off for our own export."""
@@ -54,7 +56,7 @@ class Checkpoint:
     def size_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.files)
 
-    def read(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+    def read(self, keys: Iterable[str]) -> Tensors:
         """The tensors map the file, and its pages leave this process's memory when they do."""
         by_file = defaultdict(list)
         for key in keys:
@@ -66,7 +68,7 @@ class Checkpoint:
         return tensors
 
 
-def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+def write_tensors(path: Path, tensors: Tensors) -> None:
     save_file({key: tensor.contiguous().cpu() for key, tensor in tensors.items()}, path, {"format": "pt"})
     flush_to_disk(path)
 

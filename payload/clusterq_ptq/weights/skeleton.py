@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from clusterq_ptq import modelopt_private
 from clusterq_ptq.errors import BadInput
-from clusterq_ptq.weights.checkpoint import Checkpoint
+from clusterq_ptq.modelopt_private.calibrating import reset_calibrators
+from clusterq_ptq.modelopt_private.loading import SourceNames, build_empty_model, decoder_layers
+from clusterq_ptq.weights.checkpoint import Checkpoint, Tensors
 
-Tensors = dict[str, torch.Tensor]
 Reader = Callable[[Iterable[str]], Tensors]
 
 
@@ -19,12 +19,12 @@ class Skeleton:
 
     def __init__(self, source: Checkpoint, device: torch.device, trust_remote_code: bool) -> None:
         self.device = device
-        self.model = modelopt_private.build_empty_model(source.folder, trust_remote_code)
-        self.layers = modelopt_private.decoder_layers(self.model) or _list_as_long_as_the_depth(self.model)
+        self.model = build_empty_model(source.folder, trust_remote_code)
+        self.layers = decoder_layers(self.model) or _list_as_long_as_the_depth(self.model)
         self.outside = len(self.layers)
         names = {module: name for name, module in self.model.named_modules()}
         self.prefixes = [f"{names[layer]}." for layer in self.layers]
-        self.names = modelopt_private.SourceNames(self.model, source.folder, source.entries)
+        self.names = SourceNames(self.model, source.folder, source.entries)
         _refuse_quantized_tensors(source, self.names.targets, self.model)
 
         for module in self.model.modules():
@@ -86,7 +86,7 @@ class Skeleton:
 
     def retire(self, index: int) -> None:
         """Let go of a layer for good, with its scales."""
-        modelopt_private.reset_calibrators(self.layers[index])
+        reset_calibrators(self.layers[index])
         self.layers[index].to_empty(device="meta")
 
 

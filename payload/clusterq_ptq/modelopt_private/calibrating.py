@@ -1,0 +1,66 @@
+"""Measuring activations and computing scales, for one part of a model at a time."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from modelopt.torch.quantization import calib, mode, model_calib
+from modelopt.torch.quantization.nn.modules import tensor_quantizer
+from torch import nn
+
+
+def needs_activations(module: nn.Module) -> bool:
+    return bool(model_calib._needs_activation_forward_for_max_calib(module))
+
+
+def start_observing(module: nn.Module) -> None:
+    """Quantizers measure what passes through them, and leave it unchanged."""
+    model_calib.enable_stats_collection(module)
+
+
+def measure_with(
+    quantizer: Any, measure: Callable[[torch.Tensor], torch.Tensor]
+) -> contextlib.AbstractContextManager[Any]:
+    """Has a quantizer with one maximum for the whole tensor get it from `measure`. Others are left alone."""
+    calibrator = quantizer._calibrator
+    if quantizer.axis is not None or quantizer.is_static_block_quant or calibrator is None:
+        return contextlib.nullcontext()
+
+    def collect(values: torch.Tensor) -> None:
+        so_far, now = calibrator._calib_amax, measure(values)
+        calibrator._calib_amax = now if so_far is None else torch.maximum(so_far, now)
+
+    return patch.object(calibrator, "collect", collect)
+
+
+def observed_maximum(quantizer: Any) -> torch.Tensor | None:
+    return getattr(quantizer._calibrator, "_calib_amax", None)
+
+
+def set_observed_maximum(quantizer: Any, maximum: torch.Tensor) -> None:
+    quantizer._calibrator._calib_amax = maximum
+
+
+def finish_calibration(module: nn.Module, stage: dict[str, Any]) -> None:
+    """Run a recipe's method on a module whose activations have been observed already."""
+    ((name, settings),) = mode.get_modelike_from_algo_cfg(stage)
+    descriptor = mode.CalibrateModeRegistry[name]
+    arguments = descriptor.config_class(**settings).model_dump()
+    for consumed in ("method", "layerwise", "moe_calib_experts_ratio"):
+        arguments.pop(consumed, None)
+    if calibrate := type(descriptor)._calib_func:
+        calibrate(module, forward_loop=lambda _: None, **arguments)
+    reset_calibrators(module)
+
+
+def reset_calibrators(module: nn.Module) -> None:
+    """Their tensors are no buffers, so they would stay on the device.
+
+    That of MSE also points back at its quantizer. Packing copies the pair for each expert, and only the
+    garbage collector could free those cycles, so it has to go before that.
+    """
+    for child in module.modules():
+        if isinstance(child, tensor_quantizer.TensorQuantizer):
+            child._calibrator = calib.MaxCalibrator(child.num_bits, child.axis, child.unsigned)
