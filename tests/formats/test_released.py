@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from clusterq.actions.scripts import import_script
 from clusterq.runs.events import EventReader
 from support.cluster import clusterq, clusterq_json
 
@@ -59,3 +60,9 @@ def test_run_directories_list_and_open(runs):
     assert "ZeroDivisionError" in clusterq("logs", failing, "--rank=1").stdout
     assert {"kind": "python-exception", "rank": 1}.items() <= clusterq_json("why", failing).items()
     assert "#SBATCH --nodes=1\n" in clusterq("resubmit", failing, "-N1", "--dry-run", "--force").stdout
+
+
+@pytest.mark.parametrize("script", sorted(V1.glob("scripts/*")), ids=lambda path: path.stem)
+def test_a_generated_script_still_imports_as_its_plan(script):
+    values, remarks = import_script(script)
+    assert "body" not in values, remarks

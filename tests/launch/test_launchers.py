@@ -1,5 +1,6 @@
 """Real ranks under both launchers."""
 
+import re
 import socket
 import sys
 from pathlib import Path
@@ -76,11 +77,12 @@ def test_four_ranks_all_reduce_and_get_their_text_unchanged(sandbox, tmp_path, l
 
 @pytest.mark.parametrize("launcher", ["torchrun", "srun"])
 def test_one_failing_rank_fails_the_job_and_ends_the_others(sandbox, launcher):
-    fail = '[ "$RANK" = 1 ] && exit 7; sleep 600'
+    fail = '[ "$RANK" = 1 ] && seq 500 && exit 7; sleep 600'
     result = clusterq(
         "submit", "-N2", f"--launcher={launcher}", "--follow", "--", "bash", "-c", fail, status=1, timeout=90
     )
     assert "ended as FAILED" in result.stderr
+    assert re.search(r": ?500$", result.stdout, re.MULTILINE), "the failing rank's last line was lost"
     assert slurm("squeue", "--noheader") == ""
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from clusterq.base.units import GIB
-from clusterq.preflight import checks, files
+from clusterq.preflight import checks, data, files
 from clusterq.preflight.account import check_account
 from clusterq.preflight.limits import check_limits
 from clusterq.preflight.memory import gpu_memory
@@ -15,6 +15,7 @@ from clusterq.preflight.model_facts import read_folder
 from clusterq.preflight.quantization import check_memory, check_model
 from clusterq.slurm.accounting import parse_entitlements
 from clusterq.slurm.cluster import Partition
+from clusterq_ptq.data import rows
 from support.plans import cluster, draft, headers_only_model, node
 
 PTQ = {"quantize.model": "model", "quantize.dataset": "builtin"}
@@ -68,7 +69,11 @@ def assert_caught_then_passed(check, rule, faulty, mend):
         ("runtime-missing", {"runtime.conda": "train"}, {"runtime.conda": ""}),
         ("runtime-missing", IMAGE | {"runtime.container": "apptainer"}, {"runtime.container": "pyxis"}),
         ("missing-program", {"command": ["python", "tran.py"]}, {"command": ["python", "full/file"]}),
-        ("log-path", {"resources.output": "logs/%j/out"}, {"resources.output": "logs/%j.out"}),
+        ("missing-program", {"command": ["--lr", "3"]}, {"command": ["-m", "x", "--lr", "3"]}),
+        ("missing-program", {"command": ["image.sqsh"]}, {"command": ["./image.sqsh"]}),
+        ("log-path", {"resources.output": "logs/%j/out"}, {"resources.output": "logs/%x/%j.out"}),
+        ("log-path", {"resources.output": "full/file"}, {"resources.output": "full/%j"}),
+        ("other-cluster", {"resources.directives": ["-Mfar"]}, {"resources.directives": ["--nice"]}),
         (
             "own-directive",
             {"resources.directives": ["--gpus=4"]},
@@ -193,6 +198,7 @@ REMOTE_CODE = {"auto_map": {"AutoModel": "own.Model"}}
     [
         ("remote-code", REMOTE_CODE | {"model_type": "homegrown"}, {}, {"quantize.trust_remote_code": True}),
         ("quantized-model", {"quantization_config": {}}, {}, PTQ),
+        ("quantized-model", {"text_config": {"quantization_config": {}}}, {}, PTQ),
         (
             "block-size",
             {"hidden": 576} | REMOTE_CODE,
@@ -207,6 +213,24 @@ def test_model_rules(tmp_path, rule, config, faulty, mend):
     headers_only_model(tmp_path / "odd", **config)
     faulty = PTQ | {"quantize.model": "odd"} | faulty
     assert_caught_then_passed(lambda given: checks.check_model(draft(given)).findings, rule, faulty, mend)
+
+
+@pytest.mark.parametrize(
+    ("rule", "faulty", "mend"),
+    [
+        ("dataset", {"quantize.calib_size": 4}, {"quantize.calib_size": 3}),
+        ("dataset", {"quantize.text_column": "nope"}, {"quantize.text_column": "TEXT"}),
+        ("skip-layers", {"quantize.skip_layers": ["nope"]}, {"quantize.skip_layers": ["layers.0.*"]}),
+    ],
+)
+def test_what_the_payload_would_refuse_after_the_queue(tmp_path, rule, faulty, mend):
+    (tmp_path / "rows.jsonl").write_text('{"text": "a"}\r\n\r\n{"text": "b"}\r\n{"text": "c"}')
+    faulty = PTQ | {"quantize.dataset": "rows.jsonl", "quantize.calib_size": 2} | faulty
+    assert_caught_then_passed(lambda given: checks.check_model(draft(given)).findings, rule, faulty, mend)
+
+
+def test_the_usual_columns_are_the_payloads():
+    assert data.USUAL_COLUMNS == rows._USUAL_COLUMNS
 
 
 def test_a_download_that_was_cut_short(tmp_path):

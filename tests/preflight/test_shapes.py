@@ -1,4 +1,5 @@
 import re
+import time
 
 from support.cluster import clusterq, clusterq_json, slurm, wait_for_state
 from support.plans import headers_only_model
@@ -27,6 +28,14 @@ def test_the_shape_that_starts_soonest_comes_first_and_answers_are_cached(own_sa
     assert will_run_calls() == 3
     assert shapes("--gpus=4", "-t5:00:00", "--gpu-type=h100") == [("all", "h100", 2, 2)]
     assert "-p gpu -N 2 --gpus-per-node h100:2" in clusterq("fit", "--gpus=4").stdout
+
+
+def test_jobs_that_stand_aside_do_not_delay_a_start_on_free_gpus(sandbox):
+    for aside in ("--hold", "--begin=now+1hour"):
+        slurm("sbatch", aside, "-N2", "--exclusive", "-t4:00:00", "--wrap=true")
+    shape = clusterq_json("fit", "--gpus=1", "-pgpu", "-t11")["shapes"][0]
+    assert shape["free_now"]
+    assert shape["start"] < time.time() + 120
 
 
 def test_a_model_gets_the_fewest_gpus_that_hold_it(sandbox, tmp_path):

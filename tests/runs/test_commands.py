@@ -77,6 +77,8 @@ def test_an_unknown_job_is_bad_input(sandbox):
 
 def test_resubmit_keeps_what_was_said_and_works_out_the_rest_anew(sandbox, tmp_path, monkeypatch):
     first = submit_shell('echo "$GREETING from $PWD"', "--env=GREETING=hello", "-t9", "--separate-stderr")
+    waiting = submit_shell("true", f"--dependency=afternotok:{first['job_id']}")["job_id"]
+    assert "-d ''" in clusterq("resubmit", waiting, "--dry-run", "--force").stderr
     monkeypatch.chdir("/")
     second = clusterq_json("resubmit", first["job_id"], "--gpus-per-node=2", "--follow")
     assert log_of(second).count(f"hello from {tmp_path}") == 2
@@ -84,18 +86,30 @@ def test_resubmit_keeps_what_was_said_and_works_out_the_rest_anew(sandbox, tmp_p
     assert Path(second["run_dir"], "job.err").exists()
 
 
-def test_an_array_is_followed_to_its_last_task(sandbox):
-    job = submit_shell('echo "task $SLURM_ARRAY_TASK_ID"; exit "$SLURM_ARRAY_TASK_ID"', "--array=0-1%1")
-    clusterq("logs", "-f", job["job_id"], status=1)
-    assert "task 0" in clusterq("logs", f"{job['job_id']}_0").stdout
-    assert listed(f"{job['job_id']}_1")["run_dir"] == job["run_dir"]
+def test_an_array_is_followed_explained_and_rerun_by_task(sandbox):
+    script = (
+        "n=$SLURM_ARRAY_TASK_ID; echo task $n; ((n)) || exec nonesuch; until [ -e go ]; do sleep 0.1; done"
+    )
+    job = submit_shell(script, "--array=0-2", "--gpus-per-node=0")
+    array = job["job_id"]
+    wait_for_state(f"{array}_0", "FAILED")
+    found = clusterq_json("why", array)
+    assert (found["kind"], found["job_id"]) == ("command-not-found", f"{array}_0")
+    assert "Of its 3 tasks" in found["notes"][-1]
+    Path("go").touch()
+    followed = clusterq("logs", "-f", array, status=1)
+    assert all(f"task {task}" in followed.stdout for task in range(3))
+    assert "1 FAILED, 2 COMPLETED" in followed.stderr
+    assert listed(f"{array}_1")["run_dir"] == job["run_dir"]
+    assert "#SBATCH --array=1\n" in clusterq("resubmit", f"{array}_1", "--dry-run").stdout
 
 
 def test_cancel_takes_just_the_tasks_named_or_a_whole_run(sandbox):
     job = submit_shell("true", "--array=0-4", "--directive=--hold")
     clusterq("cancel", f"{job['job_id']}_[1-3]")
     assert slurm("squeue", "--noheader", "--array", "--format=%K").split() == ["0", "4"]
-    clusterq("cancel", job["run_dir"])
+    results = clusterq_json("cancel", "42", job["run_dir"], status=2)
+    assert [result["cancelled"] for result in results] == [False, True]
     assert slurm("squeue", "--noheader") == ""
 
 
@@ -104,3 +118,9 @@ def test_runs_in_a_profiles_folder_are_listed_without_the_profile(sandbox, tmp_p
     job = submit_shell("true", "--site=site.toml")
     wait_for_state(job["job_id"], "COMPLETED")
     assert Path(listed(job["job_id"])["run_dir"]).parent == tmp_path / "elsewhere"
+
+
+def test_no_stream_or_locale_ends_a_command(sandbox):
+    assert "h100" in clusterq("gpus", env={"PYTHONIOENCODING": "ascii"}).stdout
+    closed = subprocess.run(["sh", "-c", '"$@" >&-', "sh", *CLUSTERQ, "gpus", "--json"], capture_output=True)
+    assert (closed.returncode, closed.stderr) == (0, b"")

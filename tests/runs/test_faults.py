@@ -4,7 +4,9 @@ import json
 import os
 import pty
 import resource
+import signal
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import psutil
 import pytest
 
 from clusterq.actions.planning import Planner
-from clusterq.base.errors import SlurmUnreachable
+from clusterq.base.errors import Interrupted, SlurmUnreachable
 from support.cluster import (
     CLUSTERQ,
     clusterq,
@@ -45,47 +47,36 @@ def test_history_outlives_the_controller(own_sandbox):
     }
 
 
-def test_array_tasks_and_jobs_that_never_started_outlive_the_controller(own_sandbox):
-    array = submit_shell('echo "task $SLURM_ARRAY_TASK_ID"; exit "$SLURM_ARRAY_TASK_ID"', "--array=0-1")[
-        "job_id"
-    ]
+def test_arrays_and_jobs_that_never_started_outlive_the_controller(own_sandbox):
+    script = "n=$SLURM_ARRAY_TASK_ID; echo task $n; ((n < 2)) || sleep 600; exit $n"
+    array = submit_shell(script, "--array=0-5%1")["job_id"]
     held = submit_shell("true", "--directive=--hold")["job_id"]
-    clusterq("cancel", held)
+    Path("array.sh").write_text("#!/bin/bash\n#SBATCH -a 1-2 -o a-%j.log\necho part $SLURM_ARRAY_TASK_ID\n")
+    Path("het.sh").write_text("#!/bin/bash\n#SBATCH -n1\n#SBATCH hetjob\n#SBATCH -n1\necho both\n")
+    by_hand, het = (clusterq_json("submit", name)["job_id"] for name in ("array.sh", "het.sh"))
+    wait_for_state(f"{array}_2", "RUNNING")
+    # Of this task, Slurm keeps no record at all.
+    slurm("scancel", f"{array}_4")
+    clusterq("cancel", held, array)
     wait_until(lambda: not slurm("squeue", "--noheader"))
+    clusterq("jobs")
     own_sandbox.down()
     own_sandbox.up(print)
-    states = {job["job_id"]: job["state"] for job in clusterq_json("jobs")}
-    assert states == {f"{array}_0": "COMPLETED", f"{array}_1": "FAILED", held: "CANCELLED"}
+    states = {job["job_id"].partition("%")[0].rstrip("]"): job["state"] for job in clusterq_json("jobs")}
+    assert {key: state for key, state in states.items() if "[" not in key} == {
+        f"{array}_0": "COMPLETED",
+        f"{array}_1": "FAILED",
+        f"{array}_2": "CANCELLED",
+        held: "CANCELLED",
+        **dict.fromkeys([f"{by_hand}_1", f"{by_hand}_2", f"{het}+0", f"{het}+1"], "COMPLETED"),
+    }
     assert "task 0" in clusterq("logs", f"{array}_0").stdout
-    assert "task 1" in clusterq("logs", array).stdout
-
-
-@pytest.mark.parametrize("changes", [{}, {"cluster": "other"}], ids=["reused id", "another cluster"])
-def test_an_id_alone_never_shows_the_wrong_run(sandbox, changes):
-    ours = submit_shell("echo ours")
-    theirs = slurm("sbatch", "--parsable", "--wrap=echo theirs")
-    for job_id in (ours["job_id"], theirs):
-        wait_for_state(job_id, "COMPLETED")
-    edit_record(ours, job_id=theirs, **changes)
-    assert clusterq("logs", theirs).stdout == "theirs\n"
-    assert "ours" in clusterq("logs", ours["run_dir"]).stdout
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('{"format": 1, "na', "damaged"),
-        ('{"format": 1, "name": 3}', "damaged"),
-        ('{"format": 2}', "newer clusterq"),
-    ],
-)
-def test_a_damaged_run_is_named_and_the_others_still_list(sandbox, content, message):
-    good, bad = submit_shell("true"), submit_shell("true")
-    Path(bad["run_dir"], "run.json").write_text(content)
-    result = clusterq("jobs", "--json")
-    assert message in result.stderr
-    assert good["run_dir"] in [job["run_dir"] for job in json.loads(result.stdout)]
-    assert message in clusterq("logs", bad["run_dir"], status=1).stderr
+    assert clusterq("logs", f"{by_hand}_1").stdout == "part 1\n"
+    assert clusterq("logs", f"{het}+1").stdout == "both\n"
+    found = clusterq_json("why", array)
+    assert found["job_id"] == f"{array}_1"
+    assert "Of its 6 tasks" in found["notes"][-1]
+    assert clusterq_json("why", f"{array}_4")["job_id"] == f"{array}_4"
 
 
 def test_a_submit_that_gets_no_answer_is_found_again_and_exists_once(own_sandbox, monkeypatch):
@@ -103,6 +94,23 @@ def test_a_submit_that_gets_no_answer_is_found_again_and_exists_once(own_sandbox
     job_id = wait_until(lambda: slurm("squeue", "--noheader", "--format=%i"))
     (job,) = clusterq_json("jobs")
     assert job["job_id"] == json.loads(Path(job["run_dir"], "run.json").read_text())["job_id"] == job_id
+
+
+def test_ctrl_c_during_a_submit_says_that_the_job_may_exist(own_sandbox):
+    planner = Planner()
+    checked = planner.check({"command": ["true"], "launch": {"launcher": "srun"}})
+    daemon(own_sandbox, "slurmctld").suspend()
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+
+    def interrupt():
+        wait_until(lambda: any(child.name() == "sbatch" for child in psutil.Process().children()))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(Interrupted, match="may have been accepted"):
+        planner.submit(checked)
+    signal.signal(signal.SIGUSR1, before)
+    daemon(own_sandbox, "slurmctld").resume()
 
 
 def test_a_submit_during_a_restart_of_the_controller_exists_once(own_sandbox):

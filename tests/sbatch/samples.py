@@ -21,5 +21,5 @@ def alarms(text):
 
 
 def imported(text):
-    result = import_source(parse_source(text if isinstance(text, bytes) else text.encode()))
+    result = import_source(parse_source(text if isinstance(text, bytes) else text.encode()), "job.sh")
     return result.values, "\n".join(map(str, result.remarks))

@@ -73,7 +73,7 @@ def test_the_cluster_adds_its_own_checks(sandbox, directive, rule, line):
 
 def test_a_script_is_submitted_unchanged_and_tracked(sandbox):
     script = write(
-        "#SBATCH -N 1 -t 5 -o logs/%j.out\n"
+        "#SBATCH -N 1 -t 5 -J mine -o logs/%x/%j.out\n"
         'echo "nodes $SLURM_NNODES, argument $1, partition $SLURM_JOB_PARTITION"\n'
         "scontrol show job $SLURM_JOB_ID | grep Command="
     )
@@ -90,12 +90,25 @@ def test_a_script_is_submitted_unchanged_and_tracked(sandbox):
     assert "nodes 2" in clusterq("logs", folder).stdout
 
 
+def test_a_log_of_a_fixed_name_is_not_taken_from_an_earlier_job(sandbox):
+    Path("same.log").write_text("ValueError: of an earlier job\n")
+    script = write("#SBATCH -t 5 -o same.log --begin=now+2\necho the result of this job is a longer line")
+    held = clusterq_json("submit", script, "--directive=--hold")["job_id"]
+    assert clusterq("logs", held).stdout == ""
+    assert clusterq("submit", script, "--follow").stdout == "the result of this job is a longer line\n"
+
+
+def test_a_log_named_after_the_machine_is_found(sandbox):
+    assert clusterq("submit", write("#SBATCH -t 5 -o on-%N-%j\necho here"), "--follow").stdout == "here\n"
+
+
 def test_errors_stop_a_submit_unless_forced_and_a_token_is_not_copied(sandbox):
     token = "hf_" + "aB3" * 12
     script = write(f"#SBATCH -t 5\nexport HF_TOKEN={token}\nDATA=/path/to/data\necho $HF_TOKEN > seen")
     assert "[placeholder]" in clusterq("submit", script, status=1).stderr
     assert "export HF_TOKEN=$HF_TOKEN\n" in clusterq("submit", script, "--dry-run", status=1).stdout
     assert "runtime.image" in clusterq("submit", script, "--image", "x", status=2).stderr
+    assert "--wait" in clusterq("submit", script, "--directive=--wait", "--dry-run", status=2).stderr
     assert not slurm("squeue", "--noheader")
     answer = clusterq_json("submit", script, "--force")
     wait_for_state(answer["job_id"], "COMPLETED")
@@ -112,7 +125,7 @@ def test_an_imported_plan_does_what_the_script_did(sandbox, ending, lifted):
     )
     script = write(
         "#SBATCH -N 2 -n 4 --gres=gpu:2 -t 5 -c 1 --mem=100M\n"
-        "export A='x  y'\nfalse\nexport B=$SLURM_NNODES$UNSET\n"
+        "exit_file=mine; echo kept > $exit_file\nexport A='x  y'\nfalse\nexport B=$SLURM_NNODES$UNSET\n"
         "flags=(--one '1 $x' # remark\n  \"\" a\\ b)\nMORE='p  q'\n"
         f'srun {sys.executable} show.py "${{flags[@]}}" $MORE "$MORE" joi\\\nned{ending}'
     )
@@ -126,5 +139,6 @@ def test_an_imported_plan_does_what_the_script_did(sandbox, ending, lifted):
         outcomes.append(
             [*seen, *(job_field(job, field) for field in ("tres-alloc", "tres-per-node", "TimeLimit"))]
         )
+    assert Path("mine").read_text() == "kept\n"
     assert len(outcomes[0]) == 7
     assert outcomes[0] == outcomes[1]

@@ -65,6 +65,17 @@ def test_a_plain_apptainer_becomes_the_image_and_any_other_stays():
     assert "--cleanenv" in imported(HEADER + launch.replace("--nv", "--nv --cleanenv"))[0]["body"]
 
 
+def test_gpus_counted_for_the_whole_job_keep_the_body():
+    values, remarks = imported("#!/bin/bash\n#SBATCH -N1 -n1 -G1\nsrun python train.py\n")
+    assert values["body"] == "srun python train.py\n"
+    assert "--gpus=1" in remarks
+
+
+def test_a_script_that_reads_its_job_name_keeps_it():
+    assert imported(f"{HEADER}mkdir $SLURM_JOB_NAME\n{LAUNCH}")[0]["name"] == "job.sh"
+    assert "name" not in imported(HEADER + LAUNCH)[0]
+
+
 def test_words_arrive_as_the_shell_would_pass_them():
     values, _ = imported(HEADER + LAUNCH + r""" $'a\n\\' 'b\\' "c\"\$" d\ e""")
     assert values["command"][1:] == ["a\n\\", "b\\\\", 'c"$', "d e"]
@@ -120,6 +131,8 @@ def test_lines_whose_order_matters_stay_in_order(lines):
         LAUNCH.replace("torchrun", "$TORCHRUN"),
         "srun --ntasks-per-node 2 $PYTHON train.py",
         "srun accelerate launch train.py",
+        LAUNCH.replace("srun", "srun --kill-on-bad-exit=0"),
+        f"export MASTER_PORT=12345\n{LAUNCH} --port $MASTER_PORT",
         "srun python spawns_two_ranks.py",
         "python train.py",
     ],

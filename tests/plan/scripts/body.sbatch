@@ -14,12 +14,12 @@ set --
 mkdir -p "$CLUSTERQ_RUN_DIR"
 
 # Slurm forgets a job minutes after it ends; this file does not.
-exit_file=$CLUSTERQ_RUN_DIR/exit-$SLURM_ARRAY_TASK_ID.json
-rm -f "$exit_file"
+clusterq_exit_file=$CLUSTERQ_RUN_DIR/exit-$SLURM_ARRAY_TASK_ID.json
+rm -f "$clusterq_exit_file"
 # shellcheck disable=SC2317,SC2329
 record_exit() {
     printf '{"format": 1, "job_id": "%s", "status": %d, "time": %(%s)T}\n' \
-        "$SLURM_JOB_ID" "$?" -1 > "$exit_file.new" && mv "$exit_file.new" "$exit_file"
+        "$SLURM_JOB_ID" "$?" -1 > "$clusterq_exit_file.new" && mv "$clusterq_exit_file.new" "$clusterq_exit_file"
 }
 trap 'record_exit || true' EXIT
 trap 'exit 143' TERM

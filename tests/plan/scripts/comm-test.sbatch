@@ -18,12 +18,12 @@ set --
 mkdir -p "$CLUSTERQ_RUN_DIR"
 
 # Slurm forgets a job minutes after it ends; this file does not.
-exit_file=$CLUSTERQ_RUN_DIR/exit.json
-rm -f "$exit_file"
+clusterq_exit_file=$CLUSTERQ_RUN_DIR/exit.json
+rm -f "$clusterq_exit_file"
 # shellcheck disable=SC2317,SC2329
 record_exit() {
     printf '{"format": 1, "job_id": "%s", "status": %d, "time": %(%s)T}\n' \
-        "$SLURM_JOB_ID" "$?" -1 > "$exit_file.new" && mv "$exit_file.new" "$exit_file"
+        "$SLURM_JOB_ID" "$?" -1 > "$clusterq_exit_file.new" && mv "$clusterq_exit_file.new" "$clusterq_exit_file"
 }
 trap 'record_exit || true' EXIT
 trap 'exit 143' TERM
@@ -65,8 +65,11 @@ program=(
     --timeout=90
 )
 
+# When a task fails, srun ends the step at once and drops the lines on their way. This pause lets them arrive.
+[[ -x $CLUSTERQ_RUN_DIR/linger ]] || install /dev/stdin "$CLUSTERQ_RUN_DIR/linger" <<< $'#!/bin/sh\nsleep 0.50' || true
+
 # The quoted part runs on the nodes, once for each task. If one task fails, all end.
-srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" --label bash -c '
+srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" --label --task-epilog="$CLUSTERQ_RUN_DIR/linger" bash -c '
     set -eu
     export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
     export NODE_RANK=$SLURM_NODEID LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))

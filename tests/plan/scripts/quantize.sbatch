@@ -20,23 +20,23 @@ set --
 mkdir -p "$CLUSTERQ_RUN_DIR"
 
 # Slurm forgets a job minutes after it ends; this file does not.
-exit_file=$CLUSTERQ_RUN_DIR/exit.json
-rm -f "$exit_file"
+clusterq_exit_file=$CLUSTERQ_RUN_DIR/exit.json
+rm -f "$clusterq_exit_file"
 # shellcheck disable=SC2317,SC2329
 record_exit() {
     printf '{"format": 1, "job_id": "%s", "status": %d, "time": %(%s)T}\n' \
-        "$SLURM_JOB_ID" "$?" -1 > "$exit_file.new" && mv "$exit_file.new" "$exit_file"
+        "$SLURM_JOB_ID" "$?" -1 > "$clusterq_exit_file.new" && mv "$clusterq_exit_file.new" "$clusterq_exit_file"
 }
 trap 'record_exit || true' EXIT
 trap 'exit 143' TERM
 
-max_retries=5
-if ((${SLURM_RESTART_COUNT:-0} > max_retries)); then
-    echo "clusterq: giving up after $max_retries requeues" >&2
+clusterq_max_retries=5
+if ((${SLURM_RESTART_COUNT:-0} > clusterq_max_retries)); then
+    echo "clusterq: giving up after $clusterq_max_retries requeues" >&2
     exit 1
 fi
-warned=
-trap 'warned=yes' USR1
+clusterq_warned=
+trap 'clusterq_warned=yes' USR1
 
 cd /project
 
@@ -96,18 +96,18 @@ srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER
 ' task "${program[@]}" &
 step=$!
 status=0
-[[ $warned ]] || wait "$step" || status=$?
-[[ $warned ]] || exit "$status"
+[[ $clusterq_warned ]] || wait "$step" || status=$?
+[[ $clusterq_warned ]] || exit "$status"
 
 echo "clusterq: the time limit is near; the ranks get SIGUSR1 and 240 s to save"
 # torchrun would die of the signal, so it goes to torchrun's children.
 srun --overlap --export=ALL bash -c 'pkill -USR1 -P "$(cat "$CLUSTERQ_RUN_DIR/ranks/$SLURM_JOB_ID.$SLURM_NODEID.pid")"' || true
 timeout 240 tail --pid="$step" --follow /dev/null || true
 [[ ! -e $CLUSTERQ_RUN_DIR/report.json ]] || { wait "$step"; exit; }
-if ((${SLURM_RESTART_COUNT:-0} < max_retries)); then
+if ((${SLURM_RESTART_COUNT:-0} < clusterq_max_retries)); then
     echo "clusterq: requeueing"
     scontrol requeue "$SLURM_JOB_ID"
 else
-    echo "clusterq: stopped at the time limit, with all $max_retries requeues used" >&2
+    echo "clusterq: stopped at the time limit, with all $clusterq_max_retries requeues used" >&2
 fi
 exit 75

@@ -23,23 +23,23 @@ set --
 mkdir -p "$CLUSTERQ_RUN_DIR"
 
 # Slurm forgets a job minutes after it ends; this file does not.
-exit_file=$CLUSTERQ_RUN_DIR/exit.json
-rm -f "$exit_file"
+clusterq_exit_file=$CLUSTERQ_RUN_DIR/exit.json
+rm -f "$clusterq_exit_file"
 # shellcheck disable=SC2317,SC2329
 record_exit() {
     printf '{"format": 1, "job_id": "%s", "status": %d, "time": %(%s)T}\n' \
-        "$SLURM_JOB_ID" "$?" -1 > "$exit_file.new" && mv "$exit_file.new" "$exit_file"
+        "$SLURM_JOB_ID" "$?" -1 > "$clusterq_exit_file.new" && mv "$clusterq_exit_file.new" "$clusterq_exit_file"
 }
 trap 'record_exit || true' EXIT
 trap 'exit 143' TERM
 
-max_retries=5
-if ((${SLURM_RESTART_COUNT:-0} > max_retries)); then
-    echo "clusterq: giving up after $max_retries requeues" >&2
+clusterq_max_retries=5
+if ((${SLURM_RESTART_COUNT:-0} > clusterq_max_retries)); then
+    echo "clusterq: giving up after $clusterq_max_retries requeues" >&2
     exit 1
 fi
-warned=
-trap 'warned=yes' USR1
+clusterq_warned=
+trap 'clusterq_warned=yes' USR1
 
 cd /project
 
@@ -72,8 +72,11 @@ program=(
     --steps 10
 )
 
+# When a task fails, srun ends the step at once and drops the lines on their way. This pause lets them arrive.
+[[ -x $CLUSTERQ_RUN_DIR/linger ]] || install /dev/stdin "$CLUSTERQ_RUN_DIR/linger" <<< $'#!/bin/sh\nsleep 0.50' || true
+
 # The quoted part runs on the nodes, once for each task. If one task fails, all end.
-srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" --label bash -c '
+srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" --label --task-epilog="$CLUSTERQ_RUN_DIR/linger" bash -c '
     set -eu
     export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
     export NODE_RANK=$SLURM_NODEID LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
@@ -85,16 +88,16 @@ srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER
 ' task "${program[@]}" &
 step=$!
 status=0
-[[ $warned ]] || wait "$step" || status=$?
-[[ $warned ]] || exit "$status"
+[[ $clusterq_warned ]] || wait "$step" || status=$?
+[[ $clusterq_warned ]] || exit "$status"
 
 echo "clusterq: the time limit is near; the ranks get SIGUSR1 and 240 s to save"
 scancel --signal=USR1 "$SLURM_JOB_ID" || true
 timeout 240 tail --pid="$step" --follow /dev/null || true
-if ((${SLURM_RESTART_COUNT:-0} < max_retries)); then
+if ((${SLURM_RESTART_COUNT:-0} < clusterq_max_retries)); then
     echo "clusterq: requeueing"
     scontrol requeue "$SLURM_JOB_ID"
 else
-    echo "clusterq: stopped at the time limit, with all $max_retries requeues used" >&2
+    echo "clusterq: stopped at the time limit, with all $clusterq_max_retries requeues used" >&2
 fi
 exit 75

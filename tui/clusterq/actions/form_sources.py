@@ -38,7 +38,7 @@ def start_from(point: str) -> Start:
         return Start(PlanForm.of(read_template(which) if which else {}), planner, which, [])
     if not which:
         raise BadInput("No file is named.", "Give the path of a plan or a script.")
-    path = Path(os.path.expanduser(which))  # noqa: PTH111 (Path's raises for an unknown user)
+    path = Path(os.path.expanduser(which))
     from clusterq.actions.scripts import import_script
     from clusterq.sbatch.source import is_script
 
@@ -51,8 +51,8 @@ def start_from(point: str) -> Start:
 
 
 def start_from_run(run: Run, changes: Values) -> Start:
-    planner, values = rerun(run, changes)
-    return Start(PlanForm.of(values), planner, f"job {run.job_id} again", [])
+    planner, values, notes = rerun(run, changes)
+    return Start(PlanForm.of(values), planner, f"job {run.job_id} again", notes)
 
 
 def starting_points() -> list[Choice]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from clusterq.base.errors import BadInput, did_you_mean
 from clusterq.runs.tracking import TrackedJob
+from clusterq.slurm.arrays import task_count
 from clusterq.slurm.jobs import ENDED_STATES, Job
 
 _STATE_ORDER = {"PENDING": 1} | dict.fromkeys(ENDED_STATES, 2)
@@ -51,12 +52,6 @@ class JobRow(NamedTuple):
         for task in self.tasks:
             states[task.tracked.job.state] += task_count(task.tracked.job.id)
         return states
-
-
-def task_count(job_id: str) -> int:
-    """Slurm lists the tasks that wait as one record, such as 12_[4-9:2,20%5]."""
-    ranges = re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", job_id.partition("_[")[2].partition("%")[0])
-    return sum(len(range(int(low), int(high or low) + 1, int(step or 1))) for low, high, step in ranges) or 1
 
 
 def rows_of(jobs: Iterable[TrackedJob]) -> list[JobRow]:

@@ -1,10 +1,13 @@
 """Listing jobs, acting on them, and reading their results."""
 
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
-from clusterq.runs.tracking import TrackedJob, find_job, refresh
+from clusterq.runs.lookup import find_job, refresh
+from clusterq.runs.tracking import TrackedJob
+from clusterq.slurm.arrays import task_count
 from clusterq.slurm.jobs import JOB_ID, control
 
 _JSON_FIELDS = """
@@ -23,6 +26,15 @@ def as_json(tracked: TrackedJob) -> dict[str, Any]:
 
 def active_first(jobs: list[TrackedJob]) -> list[TrackedJob]:
     return sorted(jobs, key=lambda item: (item.job.has_ended, -(item.job.submitted or 0), item.job.id))
+
+
+def tally(parts: list[TrackedJob]) -> str:
+    """A sentence on an array's tasks, or nothing for any other job."""
+    states = Counter[str]()
+    for job, _, _ in parts:
+        states[job.state] += task_count(job.id) if job.task else 0
+    counts = ", ".join(f"{count} {state}" for state, count in states.items() if count)
+    return f"Of its {states.total()} tasks: {counts}." if states.total() > 1 else ""
 
 
 def cancel(reference: str) -> TrackedJob:

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.base.findings import Finding, errors_in
@@ -28,7 +29,7 @@ from clusterq.runs.submit import submit_draft
 from clusterq.runs.tracking import cluster_name
 from clusterq.slurm.accounting import Entitlements, read_entitlements
 from clusterq.slurm.cluster import Cluster
-from clusterq.slurm.jobs import current_user
+from clusterq.slurm.jobs import JOB_ID, current_user
 from clusterq.slurm.reader import read_cluster
 
 
@@ -50,6 +51,7 @@ class Checked:
         gpu = f"{resources.gpu_type} GPU" if resources.gpu_type else "GPU"
         parts = [
             f"{counted(resources.nodes, 'node')} x {counted(resources.gpus_per_node or 0, gpu)}",
+            resources.array and f"array {resources.array}",
             resources.partition and f"partition {resources.partition}",
             resources.cpus_per_task and f"{counted(resources.cpus_per_task, 'CPU')} a task",
             resources.mem and f"{'all' if resources.mem == '0' else resources.mem} memory a node",
@@ -188,12 +190,32 @@ def values_of_run(run: Run) -> Values:
     return without(read_values(run.plan_path), run.defaulted)
 
 
-def rerun(run: Run, changes: Values, site: str | None = None) -> tuple[Planner, Values]:
-    """The run's plan already holds what its profile said, so only a profile that is named is laid over it."""
+class Rerun(NamedTuple):
+    planner: Planner
+    values: Values
+    notes: list[Finding]
+
+
+def rerun(run: Run, changes: Values, site: str | None = None) -> Rerun:
     profile = load_profile(site)
     if not site:
+        # The run's plan already holds what its profile said, so only a profile that is named is laid over it.
         profile = Profile(profile.path, run.folder.parent, profile.gpu_memory_gib)
-    return Planner(profile), stack(values_of_run(run), profile.plan_values, changes)
+    before = values_of_run(run)
+    values, notes = stack(before, profile.plan_values, changes), []
+    dependency = before.get("resources", {}).get("dependency")
+    if dependency and "dependency" not in changes.get("resources", {}) and dependency != "singleton":
+        message = f"It keeps the dependency {dependency}. Once Slurm has forgotten a job, it no longer waits for it."
+        notes.append(
+            Finding("dependency", "warning", message, "Name the new job with -d, or drop it with -d ''.")
+        )
+    return Rerun(Planner(profile), values, notes)
+
+
+def only_tasks_of(job_id: str) -> Values:
+    """The change with which a rerun of 12_3 or 12_[3-5] leaves the array's other tasks out."""
+    tasks = job_id.partition("_")[2] if JOB_ID.fullmatch(job_id) else ""
+    return nest({"resources.array": tasks.strip("[]")}) if tasks else {}
 
 
 def describe_start(shape: Shape) -> str:

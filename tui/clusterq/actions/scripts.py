@@ -14,7 +14,7 @@ from clusterq.plan.storage import Values, plan_values
 from clusterq.preflight.account import check_account
 from clusterq.preflight.limits import check_limits, waits_for_repairs
 from clusterq.runs.record import Run
-from clusterq.runs.submit_script import submit_script
+from clusterq.runs.submit_script import require_trackable, submit_script
 from clusterq.runs.tracking import cluster_name
 from clusterq.sbatch import overrides
 from clusterq.sbatch.importer.convert import import_source
@@ -70,7 +70,7 @@ class CheckedScript:
 
 def import_script(path: Path) -> ImportedScript:
     """The values make a valid plan. Raises BadInput."""
-    imported = import_source(read_source(path))
+    imported = import_source(read_source(path), path.name)
     # Through the model, for its order of keys.
     values = plan_values(Plan.model_validate(imported.values))
     return ImportedScript(values, [str(remark) for remark in imported.remarks])
@@ -93,6 +93,12 @@ def check_script(path: Path, flags: Values | None = None, *, ask_cluster: bool =
     return CheckedScript(
         path, script, options, sorted(findings, key=lambda finding: finding.line or 0), asked
     )
+
+
+def check_for_submit(path: Path, flags: Values) -> CheckedScript:
+    checked = check_script(path, flags)
+    require_trackable(checked.script)
+    return checked
 
 
 def _cluster_findings(script: Script, options: list[Option]) -> Iterator[Finding]:

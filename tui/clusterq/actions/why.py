@@ -1,6 +1,7 @@
 """Why a job waits or failed, and the resubmit that would help."""
 
 import os
+import re
 import shlex
 import time
 from contextlib import suppress
@@ -9,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from clusterq.actions.jobs import tally
 from clusterq.actions.planning import Planner, describe_start, values_of_run
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.explain.diagnosis import Diagnosis, Remedy
@@ -17,10 +19,12 @@ from clusterq.explain.job import explain_ended, explain_requeue, explain_running
 from clusterq.explain.pending import explain_pending
 from clusterq.explain.remedies import remedy_for
 from clusterq.plan.flags import PANELS
-from clusterq.runs.tracking import TrackedJob, find_job
+from clusterq.runs.lookup import find_parts
+from clusterq.runs.tracking import TrackedJob
 from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.jobs import JOB_ID
 
+_NO_FAILURE = ("COMPLETED", "CANCELLED", "UNKNOWN")
 # A shape has to gain this much to be worth losing the job's place in the queue.
 _WORTHWHILE_SECONDS = 300
 
@@ -29,8 +33,7 @@ def why(reference: str) -> tuple[Diagnosis, TrackedJob | None]:
     """By job id, run directory or log file. A log whose name is a number is given as ./NAME."""
     path = Path(reference)
     if JOB_ID.fullmatch(reference) or os.path.lexists(path / "run.json"):
-        tracked = find_job(reference)
-        return why_job(tracked), tracked
+        return why_parts(find_parts(reference))
     if not os.path.lexists(path):
         raise BadInput(
             f"{reference} is neither a job id nor a file.", "Check the path; `clusterq jobs` lists your jobs."
@@ -38,8 +41,23 @@ def why(reference: str) -> tuple[Diagnosis, TrackedJob | None]:
     return diagnose_logs([path]) or Diagnosis(None, "The log shows no failure."), None
 
 
+def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
+    """Of an array, the first task to fail is explained, even while others run."""
+    failed = (part for part in parts if part.job.has_ended and part.job.state not in _NO_FAILURE)
+    chosen = next(failed, parts[0])
+    found = why_job(chosen)
+    if tasks := tally(parts):
+        found = replace(found, notes=(*found.notes, f"{tasks} This is about {chosen.job.id}."))
+    return found, chosen
+
+
 def why_job(tracked: TrackedJob) -> Diagnosis:
     """It reads whole logs and may ask Slurm, so the app calls it from a worker."""
+    found = _diagnose(tracked)
+    return replace(found, fix=re.sub(r"(`s\w+ [^`]*)\bJOB\b", rf"\g<1>{tracked.job.id or 'JOB'}", found.fix))
+
+
+def _diagnose(tracked: TrackedJob) -> Diagnosis:
     planner = Planner()
 
     @cache
@@ -66,8 +84,8 @@ def why_job(tracked: TrackedJob) -> Diagnosis:
             plan = planner.draft(values_of_run(tracked.run)).plan
             remedy = remedy_for(found, plan, cluster, planner.entitlements if cluster else None)
             # Of an array, only the task that failed runs again.
-            if remedy and (task := job.id.partition("_")[2]).isdecimal():
-                remedy = replace(remedy, changes=remedy.changes | {"resources.array": task})
+            if remedy and job.task.isdecimal():
+                remedy = replace(remedy, changes=remedy.changes | {"resources.array": job.task})
             return replace(found, remedy=remedy)
     return found
 

@@ -22,7 +22,8 @@ from clusterq.app.sources import Sources
 from clusterq.base.errors import ClusterqError
 from clusterq.base.text import printable
 from clusterq.base.threads import start_thread
-from clusterq.runs.tracking import TrackedJob, find_job
+from clusterq.runs.lookup import find_job
+from clusterq.runs.tracking import TrackedJob
 
 if TYPE_CHECKING:
     from clusterq.app.screens.jobs import JobsScreen

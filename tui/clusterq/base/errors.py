@@ -21,6 +21,10 @@ class SlurmUnreachable(ClusterqError):
     exit_status = 3
 
 
+class Interrupted(ClusterqError):
+    exit_status = 130
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to put in front of a fix, or nothing."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -1,6 +1,8 @@
 """Times and sizes in Slurm's spellings."""
 
 import re
+from collections.abc import Iterable
+from itertools import groupby
 
 MIB = 1024**2
 GIB = 1024**3
@@ -43,3 +45,9 @@ def format_bytes(count: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def number_ranges(numbers: Iterable[int]) -> str:
+    """As Slurm writes them: 0-3,7."""
+    runs = (list(run) for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0][1]}-{run[-1][1]}" if run[1:] else str(run[0][1]) for run in runs)

@@ -13,13 +13,40 @@ def partitions() -> list[str]:
     return []
 
 
+def gpu_types() -> list[str]:
+    from clusterq.slurm.gres import UNTYPED
+    from clusterq.slurm.scontrol import read_cluster
+
+    with suppress(ClusterqError):
+        return sorted({gpus.type for node in read_cluster().nodes for gpus in node.gpus} - {UNTYPED})
+    return []
+
+
 def job_ids() -> list[tuple[str, str]]:
+    from clusterq.runs.tracking import HISTORY_DAYS
+
+    return _jobs(HISTORY_DAYS)
+
+
+def active_job_ids() -> list[tuple[str, str]]:
+    return _jobs(0)
+
+
+def _jobs(days: int) -> list[tuple[str, str]]:
+    from clusterq.actions.jobs import active_first
     from clusterq.base.text import printable
     from clusterq.runs.tracking import list_tracked
 
     with suppress(ClusterqError):
-        return [(job.id, printable(f"{job.name}, {job.state}")) for job, _, _ in list_tracked() if job.id]
+        found = active_first(list_tracked(days=days))
+        return [(job.id, printable(f"{job.name}, {job.state}")) for job, _, _ in found if job.id]
     return []
+
+
+def sites() -> list[str]:
+    from clusterq.plan.profile import known_sites
+
+    return sorted(known_sites())
 
 
 def recipes() -> list[str]:

@@ -26,6 +26,7 @@ def demo(
     from clusterq.actions import demo as actions
     from clusterq.actions.jobs import read_report, with_estimate
     from clusterq.actions.report_view import report_view
+    from clusterq.actions.watch import watch
     from clusterq.cli import follow as following
     from clusterq.runs.tracking import just_submitted
     from clusterq.sandbox.install import NoSlurmAvailable
@@ -44,9 +45,10 @@ def demo(
 
                     run_app(open_job=run.job_id)
                     say("The report follows when the job has ended; Ctrl-C stops it instead.")
-                ended = following.stream(just_submitted(run), run.job_id, console=err)
+                updates = watch([just_submitted(run)], ("stdout", "stderr"), run.job_id)
+                ended = following.stream(updates, run.job_id, None, err)
                 following.exit_with_outcome(ended)
-                report = with_estimate(read_report(ended), ended)
+                report = with_estimate(read_report(ended[0]), ended[0])
         except NoSlurmAvailable as error:
             say(f"No Slurm can be had here. {error.cause} Running the payload under plain torchrun instead.")
             report = prepared.under_torchrun()

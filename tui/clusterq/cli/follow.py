@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Literal
+from collections.abc import Iterable, Sequence
 
 import typer
 from rich.console import Console, Group, RenderableType
@@ -11,7 +11,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from clusterq.actions.watch import Update, watch
+from clusterq.actions.jobs import tally
+from clusterq.actions.watch import Stream, Update, watch
+from clusterq.base.errors import Interrupted
 from clusterq.base.text import printable
 from clusterq.base.units import format_duration
 from clusterq.cli.output import err, out, say, state_text
@@ -19,31 +21,30 @@ from clusterq.cli.why import print_why_it_failed
 from clusterq.logs.lines import LogLine
 from clusterq.runs.tracking import TrackedJob
 
-INTERRUPTED = 130
-
-Streams = tuple[Literal["stdout", "stderr"], ...]
-_BOTH: Streams = ("stdout", "stderr")
+_BOTH: tuple[Stream, ...] = ("stdout", "stderr")
 
 
-def print_lines(lines: list[LogLine], rank: int | None, console: Console = out) -> None:
+def print_lines(lines: list[LogLine], rank: int | None, console: Console = out) -> bool:
+    """Whether any was of that rank."""
     coloured = console.is_terminal and not console.no_color
     shown = (line for line in lines if rank in (None, line.rank))
     text = "".join(f"{line.label}{line.text if coloured else line.plain}\n" for line in shown)
     console.file.write(text + "\x1b[0m" if "\x1b" in text else text)
     console.file.flush()
+    return bool(text)
 
 
 def follow(
-    tracked: TrackedJob,
+    parts: list[TrackedJob],
     job_id: str,
     *,
     rank: int | None = None,
-    streams: Streams = _BOTH,
+    streams: Sequence[Stream] = _BOTH,
     console: Console = out,
-) -> TrackedJob | None:
-    """The ended job, or None if the user detached."""
+) -> list[TrackedJob] | None:
+    """The ended job or its tasks, or None if the user detached."""
     try:
-        return stream(tracked, job_id, rank=rank, streams=streams, console=console)
+        return stream(watch(parts, streams, job_id), job_id, rank, console)
     except KeyboardInterrupt:
         say(f"Detached; job {job_id} goes on.")
         say(f"  Come back:  clusterq logs -f {job_id}")
@@ -51,36 +52,31 @@ def follow(
         return None
 
 
-def stream(
-    tracked: TrackedJob,
-    job_id: str,
-    *,
-    rank: int | None = None,
-    streams: Streams = _BOTH,
-    console: Console = out,
-) -> TrackedJob:
-    told = ""
+def stream(updates: Iterable[Update], job_id: str, rank: int | None, console: Console) -> list[TrackedJob]:
+    told, last_log = "", None
     with Live(console=err, transient=True, auto_refresh=False, redirect_stdout=False) as live:
-        for update in watch(tracked, streams, job_id):
+        for update in updates:
             if update.lines:
                 # The log goes above the status line, so that one is wiped first.
                 live.update("", refresh=True)
+                if update.tracked.job.task and update.tracked.job.id != job_id and update.log != last_log:
+                    say(f"==> {(last_log := update.log)} <==")
                 print_lines(update.lines, rank, console)
-            if err.is_terminal:
+            elif err.is_terminal:
                 live.update(_status(update), refresh=True)
             elif not update.tracked.job.has_ended and (headline := _headline(update).plain) != told:
                 say(told := headline)
-    job = update.tracked.job
-    took = f" after {format_duration(job.elapsed)}" if job.elapsed else ""
-    err.print(Text.assemble(f"Job {job_id} ended as ", state_text(job.state), f"{took}."))
-    return update.tracked
+    job, tasks = update.tracked.job, tally(update.parts)
+    took = f" after {format_duration(job.elapsed)}" if job.elapsed and not tasks else ""
+    err.print(Text.assemble(f"Job {job_id} ended as ", state_text(job.state), f"{took}. {tasks}".rstrip()))
+    return update.parts
 
 
-def exit_with_outcome(ended: TrackedJob | None) -> None:
+def exit_with_outcome(ended: list[TrackedJob] | None) -> None:
     sys.stdout.flush()
     if ended is None:
-        raise typer.Exit(INTERRUPTED)
-    if ended.job.state != "COMPLETED":
+        raise typer.Exit(Interrupted.exit_status)
+    if ended[0].job.state != "COMPLETED":
         print_why_it_failed(ended)
         raise typer.Exit(1)
 
@@ -89,6 +85,8 @@ def _headline(update: Update) -> Text:
     job = update.tracked.job
     why = f" ({job.reason})" if job.reason else ""
     where = f" on {job.nodelist}" if job.nodelist else why
+    if job.reason == "DependencyNeverSatisfied":
+        where += ", and will never start"
     outage = f" {update.slurm_error} Still following the log." if update.slurm_error else ""
     return Text.assemble(f"Job {job.id} is ", state_text(job.state), printable(f"{where}.{outage}"))
 

@@ -1,12 +1,13 @@
 """`jobs`, `logs`, `cancel` and `report`."""
 
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.text import Text
 
-from clusterq.base.errors import ClusterqError
+from clusterq.base.errors import ClusterqError, SlurmUnreachable
 from clusterq.base.units import format_duration
 from clusterq.cli import completion
 from clusterq.cli.options import JobArgument, JsonFlag
@@ -29,7 +30,9 @@ def jobs(
     everyone: Annotated[
         bool, typer.Option("--all", help="Everyone's jobs in the queue, not only yours.")
     ] = False,
-    days: Annotated[int, typer.Option(min=0, max=36500, help="How far back to list your ended jobs.")] = 7,
+    days: Annotated[
+        int, typer.Option(min=0, max=36500, help="How far back to list your ended jobs; 0 for none.")
+    ] = 7,
     json_output: JsonFlag = False,
 ) -> None:
     """List your jobs: those in the queue, then those that have ended.
@@ -83,34 +86,44 @@ def logs(
 
     Example: clusterq logs 4711 -f --rank 0
     """
-    from clusterq.actions.watch import read_log
+    from clusterq.actions.jobs import tally
+    from clusterq.actions.watch import Stream, read_log
     from clusterq.cli import follow as following
-    from clusterq.runs.tracking import find_job
+    from clusterq.runs.lookup import find_parts
 
-    tracked = find_job(job)
+    parts = find_parts(job)
+    tracked = parts[0]
     if follow:
-        streams: following.Streams = ("stderr",) if stderr else ("stdout", "stderr")
-        job_id = job if job.isdecimal() else tracked.job.id
-        following.exit_with_outcome(following.follow(tracked, job_id, rank=rank, streams=streams))
+        names_a_task = job == tracked.job.id
+        job_id = job if names_a_task else tracked.job.parent_id
+        streams: tuple[Stream, ...] = ("stderr",) if stderr else ("stdout", "stderr")
+        following.exit_with_outcome(following.follow(parts, job_id, rank=rank, streams=streams))
         return
     path = tracked.log_path("stderr" if stderr else "stdout")
-    if tracked.job.has_ended and not path.exists():
-        raise ClusterqError(
-            f"Job {tracked.job.id} ended as {tracked.job.state}, and there is no log at {path}."
-        )
-    if not path.exists():
-        say(f"Job {tracked.job.id} is {tracked.job.state} and has no log yet. Add -f to wait for it.")
-    for lines in read_log(tracked, "stderr" if stderr else "stdout"):
-        following.print_lines(lines, rank)
+    if not tracked.has_written(path):
+        _tell_of_no_log(tracked.job, path)
+        return
+    printed = [following.print_lines(lines, rank) for lines in read_log(path)]
+    if rank is not None and not any(printed):
+        say(f"No line of this log is labelled as rank {rank}'s.")
+    if tally(parts):
+        say(f"That is the log of {tracked.job.id}. {tally(parts)} Name another task, or add -f for all.")
     if not stderr and tracked.log_path("stderr") != path:
         say("This job's stderr has a file of its own; see it with --stderr.")
+
+
+def _tell_of_no_log(job: "Job", path: Path) -> None:
+    if job.has_ended:
+        raise ClusterqError(f"Job {job.id} ended as {job.state}, and there is no log of it at {path}.")
+    interactive = " A job started by srun or salloc never has one." if job.nodelist else ""
+    say(f"Job {job.id} is {job.state} and has no log yet. Add -f to wait for it.{interactive}")
 
 
 def cancel(
     references: Annotated[
         list[str],
         typer.Argument(
-            metavar="JOB...", help="Job ids.", show_default=False, autocompletion=completion.job_ids
+            metavar="JOB...", help="Job ids.", show_default=False, autocompletion=completion.active_job_ids
         ),
     ],
     json_output: JsonFlag = False,
@@ -121,18 +134,26 @@ def cancel(
     """
     from clusterq.actions import jobs as actions
 
-    results = []
+    results: list[dict[str, object]] = []
+    status = 0
     for reference in references:
-        job = actions.cancel(reference).job
+        try:
+            job = actions.cancel(reference).job
+        except SlurmUnreachable:
+            raise
+        except ClusterqError as error:
+            # The others must not go on holding their GPUs for one mistyped id.
+            print_problem("error", error.cause, error.fix)
+            results.append({"job_id": reference, "cancelled": False})
+            status = max(status, error.exit_status)
+            continue
         results.append({"job_id": job.id, "cancelled": not job.has_ended})
         if not json_output:
-            out.print(
-                f"Job {job.id} had already ended as {job.state}."
-                if job.has_ended
-                else f"Cancelled job {reference}"
-            )
+            ended = f"Job {job.id} had already ended as {job.state}."
+            out.print(ended if job.has_ended else f"Cancelled job {reference}")
     if json_output:
         print_json(results)
+    raise typer.Exit(status)
 
 
 def report(job: JobArgument, json_output: JsonFlag = False) -> None:
@@ -141,7 +162,7 @@ def report(job: JobArgument, json_output: JsonFlag = False) -> None:
     Example: clusterq report 4711 --json
     """
     from clusterq.actions.jobs import read_report, with_estimate
-    from clusterq.runs.tracking import find_job
+    from clusterq.runs.lookup import find_job
 
     tracked = find_job(job)
     content = read_report(tracked)

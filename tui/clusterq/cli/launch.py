@@ -1,5 +1,6 @@
 """From a checked request to a job, for plans and scripts alike."""
 
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -41,11 +42,15 @@ def launch_plan(planner: "Planner", values: dict[str, Any], manner: Manner) -> N
 
 
 def launch_script(path: Path, flags: dict[str, Any], profile: "Profile", manner: Manner) -> None:
-    from clusterq.actions.scripts import check_script, submit_checked
+    from clusterq.actions.scripts import check_for_submit, submit_checked
 
     arguments = flags.pop("command", [])
-    checked = check_script(path, flags)
+    checked = check_for_submit(path, flags)
     print_findings_in(path, [finding for finding in checked.findings if finding.severity != "note"], err)
+    if manner.dry_run and checked.options:
+        say(
+            f"On sbatch's command line, over the directives: {shlex.join(option.word for option in checked.options)}"
+        )
     _launch(
         checked.findings,
         1 if errors_in(checked.findings) else 0,
@@ -90,9 +95,10 @@ def _announce(run: "Run", result: dict[str, Any], manner: Manner) -> None:
         return
     from clusterq.cli import follow as following
 
-    ended = following.follow(just_submitted(run), run.job_id, console=err if manner.json_output else out)
+    ended = following.follow([just_submitted(run)], run.job_id, console=err if manner.json_output else out)
+    state = ended[0].job.state if ended else None
     if manner.json_output:
-        print_json(result | {"state": ended and ended.job.state})
-    elif ended and ended.job.state == "COMPLETED" and run.workload == "quantize":
+        print_json(result | {"state": state})
+    elif state == "COMPLETED" and run.workload == "quantize":
         say(f"See the result with: clusterq report {run.job_id}")
     following.exit_with_outcome(ended)

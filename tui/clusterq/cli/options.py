@@ -23,5 +23,10 @@ TemplateOption = Annotated[
     ),
 ]
 SiteOption = Annotated[
-    str | None, typer.Option(metavar="NAME|FILE", help="The site profile. Default: $CLUSTERQ_SITE.")
+    str | None,
+    typer.Option(
+        metavar="NAME|FILE",
+        help="The site profile. Default: $CLUSTERQ_SITE.",
+        autocompletion=completion.sites,
+    ),
 ]

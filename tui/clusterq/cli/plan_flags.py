@@ -13,7 +13,11 @@ from clusterq.plan.flags import PANELS, Flag
 
 _SET = Flag("set", "--set", "KEY=VALUE...", "Any key of a plan, as in --set resources.gpu_request=gres.")
 _GRES = Flag("gres", "--gres", "gpu[:TYPE]:N", "GPUs on each node, for sites that want --gres.")
-_COMPLETIONS = {"resources.partition": completion.partitions, "quantize.recipe": completion.recipes}
+_COMPLETIONS = {
+    "resources.partition": completion.partitions,
+    "resources.gpu_type": completion.gpu_types,
+    "quantize.recipe": completion.recipes,
+}
 
 
 class CommandAfterDashes(TyperCommand):
@@ -29,7 +33,8 @@ class CommandAfterDashes(TyperCommand):
             if hasattr(error, "message"):
                 from clusterq.plan.tokens import redact
 
-                error.message = redact(error.message)
+                hint = "\nYour own command goes after --." if "extra argument" in error.message else ""
+                error.message = redact(error.message) + hint
             raise
 
 

@@ -30,7 +30,10 @@ def init(
     from clusterq.actions.site import detect_profile, write_profile
 
     if dry_run:
-        sys.stdout.write(detect_profile())
+        if json_output:
+            print_json({"path": None, "profile": detect_profile()})
+        else:
+            sys.stdout.write(detect_profile())
         return
     path = write_profile(site, overwrite=force)
     if json_output:

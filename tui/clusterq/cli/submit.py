@@ -8,6 +8,7 @@ import typer
 from clusterq.base.errors import BadInput
 from clusterq.cli.launch import Manner, launch_plan, launch_script
 from clusterq.cli.options import JobArgument, JsonFlag, SiteOption, TemplateOption
+from clusterq.cli.output import print_findings
 from clusterq.cli.plan_flags import with_plan_flags
 
 PlanOrScriptArgument = Annotated[
@@ -62,17 +63,20 @@ def resubmit(
     follow: FollowFlag = False,
     json_output: JsonFlag = False,
 ) -> None:
-    """Run a job again, with changes. A quantization goes on from its last save.
+    """Run a job again, with changes. A quantization goes on from its last save; 12_3 reruns one task.
 
     Example: clusterq resubmit 4711 -t 8:00:00 --exclude node17
     """
-    from clusterq.actions.planning import rerun
-    from clusterq.runs.tracking import find_job
+    from clusterq.actions.planning import only_tasks_of, rerun
+    from clusterq.plan.layers import stack
+    from clusterq.runs.lookup import find_job
 
     run = find_job(job).run
     if run is None:
         raise BadInput(
-            f"Job {job} was not submitted by clusterq.", "Turn its script into a plan with `clusterq import`."
+            f"Job {job} was not submitted by clusterq, or its run directory is gone.",
+            "Turn its script into a plan with `clusterq import`.",
         )
-    planner, values = rerun(run, flags, site)
+    planner, values, notes = rerun(run, stack(only_tasks_of(job), flags), site)
+    print_findings(notes)
     launch_plan(planner, values, Manner(dry_run, force, follow, json_output))

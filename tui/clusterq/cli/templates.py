@@ -25,12 +25,14 @@ def templates(
     """
     from clusterq.plan.template_catalogue import read_template, template_path, template_paths
 
-    descriptions = {
-        item: read_template(item)["description"] for item in ([name] if name else template_paths())
-    }
+    plans = {item: read_template(item) for item in ([name] if name else template_paths())}
     if json_output:
-        print_json([{"name": item, "description": text} for item, text in descriptions.items()])
+        print_json(
+            [{"name": item, "description": plan["description"], "plan": plan} for item, plan in plans.items()]
+        )
     elif name:
         sys.stdout.write(template_path(name).read_text())
     else:
-        print_table(("TEMPLATE", "DESCRIPTION"), descriptions.items())
+        print_table(
+            ("TEMPLATE", "DESCRIPTION"), ((item, plan["description"]) for item, plan in plans.items())
+        )

@@ -43,12 +43,12 @@ def why(
         print_diagnosis(found, tracked, out)
 
 
-def print_why_it_failed(tracked: "TrackedJob") -> None:
+def print_why_it_failed(parts: list["TrackedJob"]) -> None:
     """At the end of a --follow, whose exit status stays the job's whatever happens here."""
-    from clusterq.actions.why import why_job
+    from clusterq.actions.why import why_parts
 
     try:
-        print_diagnosis(why_job(tracked), tracked, err)
+        print_diagnosis(*why_parts(parts), err)
     except ClusterqError as error:
         print_problem("warning", error.cause, error.fix)
 

@@ -1,5 +1,6 @@
 """A job that has started: Slurm's record, the logs and the events, weighed together."""
 
+import math
 import os
 import signal
 import time
@@ -32,6 +33,8 @@ _STOPPED_AS = {
 }
 _VAGUE = (UNKNOWN, "collective-timeout")
 _QUIET_LOG_SECONDS = 1800
+# For how long after Slurm has ended a job its processes may still write.
+_LAST_WORDS_SECONDS = 60
 
 
 def explain_ended(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis:
@@ -47,6 +50,12 @@ def explain_ended(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis:
             return Diagnosis(None, "It completed, and its log shows no failure." if logs else "It completed.")
         return _noting(found, "Slurm shows it as completed, because the script did not pass the failure on.")
     if not found:
+        if not logs:
+            return Diagnosis(
+                UNKNOWN,
+                "Slurm no longer knows it, and it left no log: it may never have started.",
+                certain=False,
+            )
         summary = "Slurm no longer knows how it ended, and its log shows no failure."
         return Diagnosis(UNKNOWN, summary, "Read the end of its log.", certain=False)
     found = _with_events(_with_exit_status(found, job), ranks)
@@ -54,6 +63,11 @@ def explain_ended(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis:
         found = _with_dead_node(found, known.nodes, read_cluster)
     if not logs and found.kind != "log-file-unwritable":
         found = _noting(found, f"There is no readable log at {tracked.log_path()}.")
+        if found.kind == UNKNOWN:
+            found = replace(found, fix="Run it again with a log that is kept.")
+    if reused := _reused_log(tracked, logs):
+        note = f"{reused} was written after the job ended, so these lines may be another job's. Put %j in its name."
+        found = _noting(replace(found, certain=False), note)
     return replace(found, evidence=(*found.evidence, _record(job)))
 
 
@@ -81,12 +95,7 @@ def explain_running(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis
 def explain_requeue(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis | None:
     """Of a pending job: why it is back in the queue, if it has run before."""
     job, logs = tracked.job, _logs(tracked)
-    # A log with a fixed name may be that of another job.
-    logs = [
-        path
-        for path in logs
-        if (tracked.run and path.is_relative_to(tracked.run.folder)) or job.parent_id in path.name
-    ]
+    logs = [path for path in logs if not tracked.may_share(path)]
     found = diagnose_logs(logs) if logs else None
     if found and found.kind in RESTARTING_KINDS and (found.kind != "node-failure" or found.host):
         return found
@@ -107,7 +116,14 @@ def explain_requeue(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis
 
 def _logs(tracked: TrackedJob) -> list[Path]:
     paths = dict.fromkeys([tracked.log_path("stderr"), tracked.log_path("stdout")])
-    return [path for path in paths if os.access(path, os.R_OK) and path.is_file()]
+    return [
+        path for path in paths if os.access(path, os.R_OK) and path.is_file() and tracked.has_written(path)
+    ]
+
+
+def _reused_log(tracked: TrackedJob, logs: list[Path]) -> Path | None:
+    last_word = (tracked.job.ended or math.inf) + _LAST_WORDS_SECONDS
+    return next((log for log in logs if tracked.may_share(log) and log.stat().st_mtime > last_word), None)
 
 
 def _ranks(tracked: TrackedJob) -> list[RankStatus]:

@@ -1,9 +1,9 @@
 """Showing once what several ranks say alike."""
 
 from collections.abc import Iterable
-from itertools import groupby
 from typing import NamedTuple
 
+from clusterq.base.units import number_ranges
 from clusterq.logs.lines import LogLine
 
 # Ranks drift apart, so a repeat joins a line up to this many rows above it.
@@ -35,9 +35,3 @@ def as_rows(lines: Iterable[tuple[int, LogLine]], *, fold: bool) -> list[Row]:
             near.append(len(rows))
         rows.append(Row(offset, line, set() if line.rank is None else {line.rank}))
     return rows
-
-
-def number_ranges(numbers: Iterable[int]) -> str:
-    """As Slurm writes them: 0-3,7."""
-    runs = (list(run) for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]))
-    return ",".join(f"{run[0][1]}-{run[-1][1]}" if run[1:] else str(run[0][1]) for run in runs)

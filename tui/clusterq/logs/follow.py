@@ -32,6 +32,11 @@ class LogFollower:
         """What follows the last newline, such as a progress bar."""
         return parse_line(self._unfinished) if self._unfinished else None
 
+    def take_rest(self) -> list[LogLine]:
+        """For when nothing more will be written: the last line, if it has no newline."""
+        last, self._unfinished = self.unfinished_line(), b""
+        return [last] if last else []
+
     def _next_chunk(self) -> bytes:
         try:
             # Opened anew each time: NFS looks for new content only on open.

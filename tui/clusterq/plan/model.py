@@ -101,6 +101,15 @@ class Resources(Section):
     error: Line | None = None
     directives: list[Option] = []
 
+    @property
+    def gpu_directives(self) -> list[str]:
+        """Those that count the job's GPUs, which `gpus_per_node` then knows nothing of."""
+        return [
+            word
+            for word in self.directives
+            if re.match(r"--gpus=|-G|--gpus-per-node=|--gres=(.*,)?gpu\b", word)
+        ]
+
     def has_directive(self, *names: str) -> bool:
         return any(directive.partition("=")[0] in names for directive in self.directives)
 

@@ -59,7 +59,7 @@ def _is_data_folder(dataset: str, base: Path) -> bool:
 
 def _absolute(value: str, base: Path) -> str:
     # Links are kept: /home may lead elsewhere on the compute nodes.
-    return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (Path's raises for an unknown user)
+    return os.path.normpath(base / os.path.expanduser(value))
 
 
 def _absolute_mount(mount: str, base: Path) -> str:

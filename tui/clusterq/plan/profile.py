@@ -77,7 +77,7 @@ def _is_path(site: str) -> bool:
 
 def _locate(site: str, base: Path) -> Path:
     if _is_path(site):
-        return base / os.path.expanduser(site)  # noqa: PTH111 (Path's raises for an unknown user)
+        return base / os.path.expanduser(site)
     sites = known_sites()
     if site not in sites:
         raise BadInput(

@@ -19,13 +19,11 @@ _LONG_LIST = 90
 
 
 def read_values(path: Path, what: str = "plan") -> Values:
+    text = read_user_text(path, what)
     try:
-        values = tomllib.loads(read_user_text(path, what))
+        values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise BadInput(
-            f"The {what} {path} is not valid TOML: {error}.",
-            'Text needs straight quotes, as in time = "4:00:00".',
-        ) from error
+        raise BadInput(f"The {what} {path} is not valid TOML: {error}.", _advice_for(path, text)) from error
     version = values.pop("format", FORMAT)
     if str(version) != str(FORMAT):
         raise BadInput(
@@ -33,6 +31,14 @@ def read_values(path: Path, what: str = "plan") -> Values:
             "Upgrade clusterq.",
         )
     return values
+
+
+def _advice_for(path: Path, text: str) -> str:
+    if path.suffix == ".py":
+        return f"To run a program, put it after two dashes: clusterq submit -- {path}"
+    if text.startswith("#!"):
+        return "It looks like a script. sbatch needs those in a file, not a pipe."
+    return 'Text needs straight quotes, as in time = "4:00:00".'
 
 
 def validate(model: type[Model], values: Values, source: str) -> Model:

@@ -12,7 +12,7 @@ from clusterq.plan.draft import Draft
 from clusterq.plan.model import Plan
 from clusterq.plan.paths import is_local
 from clusterq.plan.payload import BUILTIN_DATASET, named_datasets
-from clusterq.preflight import account, files, hub, limits, quantization, runtime, wording
+from clusterq.preflight import account, data, files, hub, limits, quantization, runtime, wording
 from clusterq.preflight.model_facts import ModelFacts, read_folder
 from clusterq.preflight.start_times import cached_start
 from clusterq.slurm.accounting import Entitlements
@@ -107,6 +107,7 @@ def check_model(draft: Draft) -> ModelVerdict:
         findings.append(Finding("download", "warning", message, _FETCH.format(job.model)))
     if facts:
         findings += quantization.check_model(job, facts)
+    findings += data.check_data(job)
     return ModelVerdict(facts, findings + _check_dataset(draft.plan, job.dataset, token))
 
 

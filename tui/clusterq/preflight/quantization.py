@@ -57,10 +57,20 @@ def check_model(job: Quantize, facts: ModelFacts) -> Iterator[Finding]:
         yield Finding(
             "remote-code", "error", f"{job.model} runs Python code of its own when it is loaded.", fix
         )
-    if "quantization_config" in facts.config:
+    text_config = facts.config.get("text_config")
+    if any(
+        isinstance(table, dict) and table.get("quantization_config") is not None
+        for table in (facts.config, text_config)
+    ):
         yield Finding(
             "quantized-model", "error", f"{job.model} is already quantized.", "Give its BF16 or FP16 source."
         )
+    for pattern in job.skip_layers:
+        # Only a warning: transformers renames some checkpoints' layers as it loads them.
+        if not any(fnmatch(name, f"*{pattern}*") for name in [*facts.tensors, "lm_head"]):
+            example = next((name for name in reversed(facts.tensors) if LAYER.match(name)), "")
+            message = f"--skip-layers {pattern} matches none of the model's weights."
+            yield Finding("skip-layers", "warning", message, f"Their names look like {example}.")
     recipe = find_recipe(job.recipe)
     if recipe.block_size and recipe.all_layers:
         for name, tensor in _quantized_weights(job, facts).items():

@@ -1,6 +1,7 @@
 """The ways to lay a job over a cluster: partition, GPU type, nodes and GPUs a node."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,10 +22,12 @@ from clusterq.preflight.start_times import cached_start
 from clusterq.slurm.accounting import Entitlements
 from clusterq.slurm.cluster import Cluster, Node
 from clusterq.slurm.commands import SlurmRefused
+from clusterq.slurm.contention import contested_partitions
 from clusterq.slurm.gres import UNTYPED
 
 # The controller answers these one at a time, for everyone.
 MAX_START_QUERIES = 8
+_SAME_START_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,12 @@ class ShapeSearch:
                 )
             except SlurmRefused:
                 continue
+        timed = _without_false_waits(timed)
         soonest = min((shape.start for shape in timed if shape.start), default=0)
 
         def order(shape: Shape) -> tuple[float, ...]:
             # Answers from within two minutes of each other are equal; then the smaller request wins.
-            wait = (shape.start - soonest) // 120 if shape.start else math.inf
+            wait = (shape.start - soonest) // _SAME_START_SECONDS if shape.start else math.inf
             return wait, not shape.free_now, shape.nodes * shape.gpus_per_node, shape.nodes
 
         return sorted(timed, key=order)
@@ -153,3 +157,18 @@ class ShapeSearch:
         ]
         memory = estimate_for(plan, self.facts).total if self.facts else None
         return replace(shape, free_now=len(ready) >= shape.nodes, memory_bytes=memory), plan
+
+
+def _without_false_waits(shapes: list[Shape]) -> list[Shape]:
+    """`sbatch --test-only` queues a job behind those that are held or wait for another, though they stand aside."""
+    now = int(time.time())
+    doubtful = [
+        shape for shape in shapes if shape.free_now and (shape.start or 0) > now + _SAME_START_SECONDS
+    ]
+    contested = contested_partitions() if doubtful else None
+    if contested is None:
+        return shapes
+    return [
+        replace(shape, start=now) if shape in doubtful and shape.partition not in contested else shape
+        for shape in shapes
+    ]

@@ -54,8 +54,8 @@ def check_launch(plan: Plan) -> Iterator[Finding]:
     if "CUDA_VISIBLE_DEVICES" in plan.runtime.env and plan.resources.gpu_request != "none":
         message = "CUDA_VISIBLE_DEVICES would override the GPUs that Slurm assigns."
         yield Finding("visible-devices", "warning", message, "Remove it, and use --gpus-per-node.")
-    counts_gpus = re.compile(r"--gpus=|-G|--gpus-per-node=|--gres=(.*,)?gpu\b")
-    for directive in filter(counts_gpus.match, () if plan.body else plan.resources.directives):
+    if plan.resources.gpu_directives and not plan.body:
+        directive = plan.resources.gpu_directives[0]
         message = f"With {directive} as an extra directive, ranks, CPUs and memory would not follow the GPUs."
         yield Finding("own-directive", "error", message, "Use -N and --gpus-per-node instead.")
     if plan.resources.has_directive("--clusters", "--cluster") or any(

@@ -1,28 +1,25 @@
 """How a run ended, for when Slurm no longer says."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_json, write_json
+from clusterq.base.units import number_ranges
 from clusterq.logs.follow import read_tail
 from clusterq.runs.record import Run
+from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.jobs import Job
 from clusterq.slurm.log_pattern import expand_log_pattern
 
-_REMEMBERED = (
-    "partition",
-    "state",
-    "reason",
-    "elapsed",
-    "time_limit",
-    "nodelist",
-    "started",
-    "ended",
-    "exit_status",
-    "exit_signal",
-)
+_REMEMBERED = """
+raw_id partition state reason elapsed time_limit nodelist started ended exit_status exit_signal
+""".split()
+# The script's own record is the newer one if the job was requeued after clusterq last looked.
+_SAME_ATTEMPT_SECONDS = 300
 _LAST_WORDS = re.compile(
     rb"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO (TIME LIMIT|PREEMPTION|NODE FAILURE|JOB REQUEUE))?"
     rb"|clusterq: stopped at the (time limit)"
@@ -35,19 +32,40 @@ _STATES = {
 }
 
 
-def remember(run: Run, job: Job) -> None:
-    """Keep Slurm's last word on a job: a killed script, or one submitted unchanged, records nothing."""
-    if not job.has_ended or job.id != run.job_id:
-        return
-    path, outcome = run.folder / "outcome.json", {key: getattr(job, key) for key in _REMEMBERED}
+def remember(run: Run, jobs: Iterable[Job]) -> None:
+    """Keep Slurm's last word: a killed script, or one submitted unchanged, records nothing."""
+    ended = {job.id: {key: getattr(job, key) for key in _REMEMBERED} for job in jobs if job.has_ended}
     with suppress(ClusterqError):
-        if not outcome.items() <= (read_json(path) or {}).items():
-            write_json(path, outcome)
+        if whole := ended.pop(run.job_id or "", None):
+            _add_to(run.folder / "outcome.json", whole)
+        if run.workload != "script":
+            # Of an array's thousands of tasks, those that completed have said so themselves.
+            ended = {part: end for part, end in ended.items() if end["state"] != "COMPLETED" or "+" in part}
+        if ended:
+            _add_to(run.folder / "parts.json", ended)
 
 
-def jobs_from_files(run: Run) -> list[Job]:
-    """One job, or each task of an array that recorded its end."""
-    job = Job(
+def _add_to(path: Path, news: dict[str, Any]) -> None:
+    stored = read_json(path) or {}
+    if any(stored.get(key, ...) != value for key, value in news.items()):
+        write_json(path, stored | news)
+
+
+def jobs_from_files(run: Run, known: Iterable[Job] = ()) -> list[Job]:
+    """One job, or an array's tasks, or a heterogeneous job's components. Of the `known` ones, Slurm has told."""
+    blank = _as_submitted(run)
+    try:
+        ends = _ends_on_file(run, blank)
+    except ClusterqError as error:
+        return [blank._replace(reason=error.cause)]
+    except (KeyError, TypeError):
+        return [blank._replace(reason=f"The record of its end in {run.folder} is damaged.")]
+    jobs = list((ends | {job.id: job for job in known}).values())
+    return _with_untold_tasks(run, jobs, blank) or [blank]
+
+
+def _as_submitted(run: Run) -> Job:
+    return Job(
         id=run.job_id or "",
         raw_id=run.job_id or "",
         name=run.name,
@@ -62,20 +80,32 @@ def jobs_from_files(run: Run) -> list[Job]:
         stdout=run.stdout,
         stderr=run.stderr,
     )
-    try:
-        seen = read_json(run.folder / "outcome.json")
-        exits = {
-            path.stem.partition("-")[2]: read_json(path) for path in sorted(run.folder.glob("exit*.json"))
-        }
-        recorded = [_ended_as_recorded(job, task, record) for task, record in exits.items() if record]
-        # The script's record is the newer one if the job was requeued after clusterq last looked.
-        if seen and not any((later.ended or 0) > (seen["ended"] or 0) + 300 for later in recorded):
-            return [job._replace(**{key: seen[key] for key in _REMEMBERED if key in seen})]
-        return recorded or [job]
-    except ClusterqError as error:
-        return [job._replace(reason=error.cause)]
-    except (KeyError, TypeError):
-        return [job._replace(reason=f"The record of its end in {run.folder} is damaged.")]
+
+
+def _ends_on_file(run: Run, blank: Job) -> dict[str, Job]:
+    exits = ((path.stem.partition("-")[2], read_json(path)) for path in sorted(run.folder.glob("exit*.json")))
+    recorded = (_ended_as_recorded(blank, task, record) for task, record in exits if record)
+    ends = {job.id: job for job in recorded}
+    seen = (read_json(run.folder / "parts.json") or {}) | {blank.id: read_json(run.folder / "outcome.json")}
+    for job_id, end in seen.items():
+        if not isinstance(end, dict):
+            continue
+        own_word = ends.get(job_id, blank).ended or 0
+        if own_word <= (end["ended"] or 0) + _SAME_ATTEMPT_SECONDS:
+            ends[job_id] = blank._replace(id=job_id, **{key: end[key] for key in _REMEMBERED if key in end})
+    return ends
+
+
+def _with_untold_tasks(run: Run, jobs: list[Job], blank: Job) -> list[Job]:
+    """Slurm keeps no record of a task that was cancelled before it started, or one for all, under the array's id."""
+    tasks = [job for job in jobs if job.task]
+    if not tasks or not run.array:
+        return jobs
+    untold = task_numbers(run.array).difference(*(task_numbers(job.task) for job in tasks))
+    rest = next(
+        (job for job in jobs if not job.task), blank._replace(reason="never started, or left no record")
+    )
+    return [*tasks, rest._replace(id=f"{run.job_id}_[{number_ranges(untold)}]")] if untold else tasks
 
 
 def _ended_as_recorded(job: Job, task: str, record: dict[str, Any]) -> Job:

@@ -27,6 +27,7 @@ class Run:
     partition: str = ""
     nodes: int = 0
     gpus: int = 0
+    array: str = ""  # As for sbatch.
     # None until sbatch has answered. If it never did, the job may exist all the same.
     job_id: str | None = None
     # The plan's keys that clusterq filled in.

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from clusterq.base.errors import ClusterqError, SlurmUnreachable
+from clusterq.base.errors import ClusterqError, Interrupted, SlurmUnreachable
 from clusterq.base.files import write_atomically
 from clusterq.plan.draft import Draft
 from clusterq.plan.model import WORKLOADS
@@ -20,6 +20,7 @@ from clusterq.runs.tracking import cluster_name
 from clusterq.slurm import sbatch
 from clusterq.slurm.commands import SlurmAbsent, SlurmRefused
 from clusterq.slurm.jobs import current_user
+from clusterq.slurm.log_pattern import log_folder
 
 
 def submit_draft(draft: Draft, estimated_memory_bytes: int | None = None) -> Run:
@@ -46,6 +47,7 @@ def submit_draft(draft: Draft, estimated_memory_bytes: int | None = None) -> Run
             partition=resources.partition or "",
             nodes=resources.nodes,
             gpus=resources.nodes * (resources.gpus_per_node or 0),
+            array=resources.array or "",
             defaulted=draft.defaulted,
             estimated_memory_bytes=estimated_memory_bytes,
         )
@@ -82,11 +84,12 @@ def submit_run(run: Run, arguments: Sequence[str], environ: Mapping[str, str]) -
     except (SlurmRefused, SlurmAbsent):
         _discard(run.folder)
         raise
-    except SlurmUnreachable as error:
-        raise SlurmUnreachable(
-            f"{error.cause} The job may have been accepted all the same.",
-            f"Before you submit again, see whether `clusterq jobs` lists it. Its run directory is {run.folder}.",
-        ) from error
+    except (SlurmUnreachable, KeyboardInterrupt) as error:
+        doubt = "The job may have been accepted all the same."
+        fix = f"Before you submit again, see whether `clusterq jobs` lists it. Its run directory is {run.folder}."
+        if isinstance(error, SlurmUnreachable):
+            raise SlurmUnreachable(f"{error.cause} {doubt}", fix) from error
+        raise Interrupted(f"sbatch was interrupted. {doubt}", fix) from None
     try:
         return replace(run, cluster=cluster or run.cluster).confirmed_as(job_id)
     except ClusterqError as error:
@@ -96,9 +99,10 @@ def submit_run(run: Run, arguments: Sequence[str], environ: Mapping[str, str]) -
 def make_log_folders(run: Run) -> None:
     """Before 23.02, Slurm fails a job whose log folder is missing, and leaves no word of why."""
     for pattern in (run.stdout, run.stderr):
+        folder = log_folder(pattern, run.workdir, run.name, run.user) if pattern else None
         # A `$` or `~` is a mistake that sbatch does not expand, and no folder that anyone wants.
-        if pattern and Path(run.workdir).is_dir() and not set("%$~") & set(str(Path(pattern).parent)):
-            Path(run.workdir, pattern).parent.mkdir(parents=True, exist_ok=True)
+        if folder and Path(run.workdir).is_dir() and not set("$~") & set(str(Path(pattern).parent)):
+            folder.mkdir(parents=True, exist_ok=True)
 
 
 def _discard(folder: Path) -> None:

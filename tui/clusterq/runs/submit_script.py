@@ -15,17 +15,20 @@ from clusterq.slurm import sbatch
 from clusterq.slurm.jobs import current_user
 
 
+def require_trackable(script: Script) -> None:
+    for option in ("wait", "test-only"):
+        if option in script.request:
+            raise BadInput(
+                f"clusterq cannot track a job that has --{option}.",
+                "Remove it, and use --follow or --dry-run.",
+            )
+
+
 def submit_script(
     path: Path, script: Script, options: Sequence[str], arguments: Sequence[str], runs_dir: Path | None
 ) -> Run:
     """sbatch gets the original's path, since scripts ask Slurm for it to find the files beside them."""
     request, cluster = script.request, cluster_name()
-    for option in ("wait", "test-only"):
-        if option in request:
-            raise BadInput(
-                f"clusterq cannot track a job that has --{option}.",
-                "Remove it, and use --follow or --dry-run.",
-            )
     name = request.value("job-name") or path.name
     with run_folder(runs_dir, name) as folder:
         write_atomically(folder / "job.sbatch", without_real_secrets(script.source.raw))
@@ -43,6 +46,7 @@ def submit_script(
             partition=request.value("partition") or "",
             nodes=request.nodes or 1,
             gpus=(request.nodes or 1) * (request.gpus_per_node or 0),
+            array=request.value("array") or "",
         )
         make_log_folders(run)
         run.save()

@@ -69,6 +69,11 @@ class Job(NamedTuple):
         """The id that sbatch gave: the job's own, or that of its array or heterogeneous job."""
         return self.id.partition("_")[0].partition("+")[0]
 
+    @property
+    def task(self) -> str:
+        """Of an array: the task's number, or several in brackets."""
+        return self.id.partition("_")[2]
+
 
 def current_user() -> str:
     try:
@@ -105,8 +110,8 @@ def _queued_job(row: list[str]) -> Job:
     per_node, submitted, started, ended, account, qos, workdir, stdout, stderr, command, exit_code = row[12:]
     node_count = _number(nodes.partition("-")[0]) or 0
     exit_status, exit_signal = _ending(_number(exit_code) if state in ENDED_STATES else None)
-    if "_" in job_id:
-        # Some releases print a plain job's default log for an array's task, whose default is another.
+    if not job_id.isdecimal():
+        # Some releases print a plain job's default log for a task or a component, whose default is another.
         stdout, stderr = (
             "" if path == f"{workdir}/slurm-{raw_id}.out" else path for path in (stdout, stderr)
         )

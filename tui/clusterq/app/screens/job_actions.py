@@ -5,7 +5,6 @@ from rich.text import Text
 
 from clusterq.actions import job_control
 from clusterq.actions.job_control import RULES, Verb
-from clusterq.actions.job_list import task_count
 from clusterq.app.background import in_thread
 from clusterq.app.screens.base import MainScreen
 from clusterq.app.screens.dialogs import Confirm, Notice
@@ -13,6 +12,7 @@ from clusterq.app.wording import facts, job_facts
 from clusterq.base.errors import BadInput
 from clusterq.base.units import counted
 from clusterq.runs.tracking import TrackedJob
+from clusterq.slurm.arrays import task_count
 
 _NAMED_IN_A_QUESTION = 8
 
@@ -22,6 +22,11 @@ class JobScreen(MainScreen):
     def job(self) -> TrackedJob | None:
         """The one that is being looked at."""
         raise NotImplementedError
+
+    @property
+    def stands_for_array(self) -> bool:
+        """Whether `job` only speaks for all the tasks of its array."""
+        return False
 
     def targets(self) -> list[TrackedJob]:
         """Those that a key acts on."""
@@ -85,4 +90,7 @@ class JobScreen(MainScreen):
                 f"Job {tracked.job.id} was not submitted by clusterq, so it has no plan.",
                 f"Load its script on the Launch tab, with {self.app.key_for('launch.load')}.",
             )
-        await (await self.app.open_form()).start_from_run(tracked.run)
+        from clusterq.actions.planning import only_tasks_of
+
+        changes = {} if self.stands_for_array else only_tasks_of(tracked.job.id)
+        await (await self.app.open_form()).start_from_run(tracked.run, changes)

@@ -58,6 +58,10 @@ class JobsScreen(JobScreen):
     def job(self) -> TrackedJob | None:
         return self.list.current.tracked if self.list.current else None
 
+    @property
+    def stands_for_array(self) -> bool:
+        return bool(self.list.current and self.list.current.tasks)
+
     def targets(self) -> list[TrackedJob]:
         rows = [row for row in self.list.rows if row.key in self.selected]
         return [tracked for row in rows or filter(None, [self.list.current]) for tracked in row.jobs]

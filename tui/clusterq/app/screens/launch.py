@@ -115,7 +115,7 @@ class LaunchScreen(FormScreen):
         may_replace = {self._file}
 
         async def save(typed: str) -> None:
-            form, path = self.form, Path(os.path.expanduser(typed.strip()))  # noqa: PTH111 (Path's may raise)
+            form, path = self.form, Path(os.path.expanduser(typed.strip()))
             if not path.name:
                 raise BadInput("The plan needs a file's name.", "Give one, such as plan.toml.")
             if typed not in may_replace and await in_thread(path.exists):

@@ -17,8 +17,7 @@ from clusterq.app.widgets.log_view import LogView
 from clusterq.app.widgets.progress import progress_view
 from clusterq.app.widgets.text_pane import CONSOLE, TextPane
 from clusterq.base.errors import ClusterqError
-from clusterq.base.units import format_bytes
-from clusterq.logs.folding import number_ranges
+from clusterq.base.units import format_bytes, number_ranges
 from clusterq.logs.pager import Pager
 from clusterq.logs.selection import hosts_in, parse_ranks
 from clusterq.runs.tracking import TrackedJob

@@ -3,10 +3,11 @@
 from collections.abc import Set
 
 from clusterq.actions.job_feed import Queue
-from clusterq.actions.job_list import JobRow, task_count
+from clusterq.actions.job_list import JobRow
 from clusterq.app import wording
 from clusterq.app.widgets.row_list import Column
 from clusterq.app.widgets.spans import Cell
+from clusterq.slurm.arrays import task_count
 
 
 def job_columns(queue: Queue, now: float, selected: Set[str], unfolded: Set[str]) -> list[Column[JobRow]]:

@@ -6,8 +6,7 @@ from rich.text import Text
 from clusterq.app.widgets.spans import fit
 from clusterq.app.wording import Span, brief_duration
 from clusterq.base.text import printable
-from clusterq.base.units import format_bytes
-from clusterq.logs.folding import number_ranges
+from clusterq.base.units import format_bytes, number_ranges
 from clusterq.runs.events import RankStatus
 
 PHASES = ("prepare", "load", "calibrate", "export", "verify", "evaluate")

@@ -39,7 +39,7 @@ def _holds(folder: str, path: str) -> bool:
 
 def _link_targets(model: str) -> set[str]:
     """A snapshot in the hub's cache holds only links, to files outside it."""
-    if not is_local(model) or not os.path.isdir(model):  # noqa: PTH112 (Path's raises when access is denied)
+    if not is_local(model) or not os.path.isdir(model):
         return set()
     return {str(entry.resolve().parent) for entry in Path(model).glob("*") if entry.is_symlink()}
 

@@ -9,6 +9,8 @@ from clusterq.plan.script.packages import packages_root
 from clusterq.plan.script.shell import RUN_DIR, array, option_lines, quote
 
 TORCHRUN_PID_FILE = f"{RUN_DIR}/ranks/$SLURM_JOB_ID.$SLURM_NODEID.pid"
+_LINGER_FILE = f"{RUN_DIR}/linger"
+LINGER_FLAG = f'--task-epilog="{_LINGER_FILE}"'
 
 _NODES_IN_ORDER = 'CLUSTERQ_NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST")'
 
@@ -79,12 +81,23 @@ def program(plan: Plan) -> str:
     return f'mkdir -p "{RUN_DIR}/nsys"\n' + array("program", profiler + lines)
 
 
+def linger(plan: Plan) -> str:
+    """torchrun outlives its ranks, so it needs none."""
+    if plan.launch.launcher != "srun":
+        return ""
+    # A node runs its tasks' epilogs one after the other.
+    seconds = min(0.5, 4 / plan.tasks_per_node)
+    return f"""\
+# When a task fails, srun ends the step at once and drops the lines on their way. This pause lets them arrive.
+[[ -x {_LINGER_FILE} ]] || install /dev/stdin "{_LINGER_FILE}" <<< $'#!/bin/sh\\nsleep {seconds:.2f}' || true"""
+
+
 def step(plan: Plan) -> str:
     launch = plan.launch
     flags = ["--kill-on-bad-exit=1", "--wait=0", "--export=ALL"]
     # Slurm 22.05 and 23.02 do not hand the CPU count down from sbatch.
     flags += ['--cpus-per-task="$SLURM_CPUS_PER_TASK"'] if plan.resources.cpus_per_task else []
-    flags += ["--label"] if launch.launcher == "srun" else []
+    flags += ["--label", LINGER_FLAG] if launch.launcher == "srun" else []
     flags += [quote(f"--mpi={launch.mpi}")] if launch.mpi else []
     task = _torchrun_task(plan) if launch.launcher == "torchrun" else _SRUN_TASK
     body = "\n".join(["set -eu", *([_USE_PACKAGES] if packages_root(plan) else []), task])

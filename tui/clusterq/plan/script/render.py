@@ -36,12 +36,12 @@ set --
 mkdir -p "{RUN_DIR}"
 
 # Slurm forgets a job minutes after it ends; this file does not.
-exit_file={RUN_DIR}/{name}
-rm -f "$exit_file"
+clusterq_exit_file={RUN_DIR}/{name}
+rm -f "$clusterq_exit_file"
 # shellcheck disable=SC2317,SC2329
 record_exit() {{
     printf '{{"format": 1, "job_id": "%s", "status": %d, "time": %(%s)T}}\\n' \\
-        "$SLURM_JOB_ID" "$?" -1 > "$exit_file.new" && mv "$exit_file.new" "$exit_file"
+        "$SLURM_JOB_ID" "$?" -1 > "$clusterq_exit_file.new" && mv "$clusterq_exit_file.new" "$clusterq_exit_file"
 }}
 trap 'record_exit || true' EXIT
 trap 'exit 143' TERM"""
@@ -64,5 +64,6 @@ def _launch(plan: Plan) -> list[str]:
         container.container_setup(plan, environment.exported_names("\n".join(exports))),
         install,
         launch.program(plan),
+        launch.linger(plan),
         requeue.supervised(plan, launch.step(plan)),
     ]

@@ -12,12 +12,12 @@ def retry_guard(plan: Plan) -> str:
     if not plan.requeue.enabled:
         return ""
     guard = f"""\
-max_retries={plan.requeue.max_retries}
-if ((${{SLURM_RESTART_COUNT:-0}} > max_retries)); then
-    echo "clusterq: giving up after $max_retries requeues" >&2
+clusterq_max_retries={plan.requeue.max_retries}
+if ((${{SLURM_RESTART_COUNT:-0}} > clusterq_max_retries)); then
+    echo "clusterq: giving up after $clusterq_max_retries requeues" >&2
     exit 1
 fi"""
-    return guard if plan.body else f"{guard}\nwarned=\ntrap 'warned=yes' USR1"
+    return guard if plan.body else f"{guard}\nclusterq_warned=\ntrap 'clusterq_warned=yes' USR1"
 
 
 def supervised(plan: Plan, step: str) -> str:
@@ -32,17 +32,17 @@ def supervised(plan: Plan, step: str) -> str:
 {step} &
 step=$!
 status=0
-[[ $warned ]] || wait "$step" || status=$?
-[[ $warned ]] || exit "$status"
+[[ $clusterq_warned ]] || wait "$step" || status=$?
+[[ $clusterq_warned ]] || exit "$status"
 
 echo "clusterq: the time limit is near; the ranks get SIG{requeue.signal} and {grace} s to save"
 {_signal_ranks(plan)} || true
 timeout {grace} tail --pid="$step" --follow /dev/null || true{finished}
-if ((${{SLURM_RESTART_COUNT:-0}} < max_retries)); then
+if ((${{SLURM_RESTART_COUNT:-0}} < clusterq_max_retries)); then
     echo "clusterq: requeueing"
     scontrol requeue {_this_job(plan)}
 else
-    echo "clusterq: stopped at the time limit, with all $max_retries requeues used" >&2
+    echo "clusterq: stopped at the time limit, with all $clusterq_max_retries requeues used" >&2
 fi
 exit {OUT_OF_TIME_STATUS}"""
 

@@ -12,7 +12,7 @@ from clusterq.sbatch import placeholders
 from clusterq.sbatch.importer.launch import import_launch
 from clusterq.sbatch.importer.quantize import import_quantization, is_quantization
 from clusterq.sbatch.importer.rendered import import_rendered
-from clusterq.sbatch.importer.resources import import_resources
+from clusterq.sbatch.importer.resources import import_resources, is_valid
 from clusterq.sbatch.importer.result import Imported, Remark, Tangled
 from clusterq.sbatch.rules.header import ignored_directives
 from clusterq.sbatch.rules.text import no_break_spaces
@@ -23,7 +23,7 @@ from clusterq.sbatch.source import Source
 _END_OF_PROGRAM = "END_OF_IMPORTED_SCRIPT"
 
 
-def import_source(source: Source) -> Imported:
+def import_source(source: Source, file_name: str) -> Imported:
     secrets = find_secrets(source.text)
     script = Script(replace(source, text=placeholders.as_single_words(without(source.text, secrets))))
     if script.is_heterogeneous:
@@ -33,6 +33,13 @@ def import_source(source: Source) -> Imported:
     if script.header.first_command is None:
         raise BadInput("The script has no commands, so there is nothing to import.", "Check the path.")
     imported = import_resources(script.header.options)
+    # sbatch names a job after its file, and the script may build paths from that.
+    if (
+        re.search(r"SLURM_JOB_NAME|%x", source.text)
+        and not script.is_rendered
+        and is_valid("name", file_name)
+    ):
+        imported.keys.setdefault("name", file_name)
     imported.remarks += [
         *(_about(secret) for secret in secrets if secret.name or secret.is_real),
         *_about_the_file(script),
@@ -87,6 +94,8 @@ def _lifted(script: Script, imported: Imported) -> Imported:
         plan = validate(Plan, imported.values, "the lifted plan")
     except BadInput as error:
         raise Tangled(f"in {error.cause.rstrip('.')}") from None
+    if not plan.body and (counts := plan.resources.gpu_directives):
+        raise Tangled(f"a plan's ranks cannot follow {counts[0]}; they need --gpus-per-node")
     if not (
         plan.runtime.is_chosen or plan.body or any("--container-" in flag for flag in plan.launch.srun_flags)
     ):

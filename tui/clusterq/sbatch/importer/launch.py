@@ -1,6 +1,7 @@
 """Lifting the launch out of a script. Every doubt raises Tangled, and the body is then kept."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from clusterq.sbatch.importer.container import take_apptainer
@@ -12,7 +13,7 @@ from clusterq.sbatch.importer.srun import TASK_VARIABLES, take_ranks, take_step
 from clusterq.sbatch.importer.torchrun import take_torchrun
 from clusterq.sbatch.launchers import find_launcher
 from clusterq.sbatch.script import Script
-from clusterq.sbatch.shell.model import Command
+from clusterq.sbatch.shell.model import Command, Word
 
 
 def import_launch(script: Script, imported: Imported) -> None:
@@ -29,6 +30,7 @@ def import_launch(script: Script, imported: Imported) -> None:
     else:
         take_ranks(script, program, imported)
         replaced.update(TASK_VARIABLES)
+    _refuse_stale_arguments(script, launcher.program if launcher else program.program, replaced)
     take_step(script, launch, imported)
     import_preamble(script, launch.place.statement, imported, replaced=replaced)
     for name, variable in (launch.prefix | program.prefix).items():
@@ -46,6 +48,15 @@ def _refuse_other_work(script: Script, launch: Command, program: Command) -> Non
             raise Tangled("each task runs more than the program", command.line)
     if any(hole.name.isdecimal() or hole.name in ("@", "*", "#") for hole in script.trace.holes):
         raise Tangled("it reads its own name or arguments")
+
+
+def _refuse_stale_arguments(script: Script, words: Sequence[Word], replaced: set[str]) -> None:
+    """A value that the plan sets anew must not live on in the program's arguments."""
+    for made in script.trace.assignments:
+        lines = set(made.variable.value.lines)
+        is_read = re.search(rf"\$\{{?{made.name}\b", script.source.text) if made.name in replaced else None
+        if is_read and any(lines.intersection(word.lines) for word in words):
+            raise Tangled(f"its arguments hold {made.name}, which a plan sets itself", made.variable.line)
 
 
 def _refuse_overridable(script: Script, program: Command) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from clusterq.plan.model import CommTest, Plan, Quantize, Section
 from clusterq.plan.payload import PACKAGE, REQUIREMENTS
 from clusterq.plan.script.container import derived_mounts
+from clusterq.plan.script.launch import LINGER_FLAG, linger
 from clusterq.plan.script.render import render
 from clusterq.sbatch.importer.result import Imported, Tangled
 from clusterq.sbatch.request import whole_number
@@ -16,6 +17,7 @@ from clusterq.sbatch.script import Script
 from clusterq.sbatch.shell.model import Assignment, Command
 
 _OWN_SRUN_FLAGS = ("--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--label")
+_PREFIX = re.compile(r"clusterq_(?=exit_file|max_retries|warned)")
 _OWN_VARIABLES = {"PYTHONUNBUFFERED": "1"}
 
 
@@ -44,9 +46,13 @@ def import_rendered(script: Script, imported: Imported) -> None:
             imported.keys["body"] = "\n".join(script.lines[body_starts:])
         else:
             _take_launch(script, own, made, imported)
-        again = render(Plan.model_validate(imported.values))
+        plan = Plan.model_validate(imported.values)
+        again = render(plan)
     except (ValueError, LookupError):
         raise Tangled("it was changed after clusterq wrote it") from None
+    if LINGER_FLAG not in script.source.text:
+        # The first release wrote none.
+        again = again.replace(linger(plan), "").replace(f" {LINGER_FLAG}", "")
     theirs, ours = _code_lines(script.source.text), _code_lines(again)
     if [text for _, text in theirs] != [text for _, text in ours]:
         changed = (number for (number, text), (_, own) in zip(theirs, ours, strict=False) if text != own)
@@ -54,7 +60,8 @@ def import_rendered(script: Script, imported: Imported) -> None:
 
 
 def _code_lines(text: str) -> list[tuple[int, str]]:
-    lines = enumerate((line.strip() for line in text.split("\n")), start=1)
+    # The first release gave its variables no prefix.
+    lines = enumerate((line.strip() for line in _PREFIX.sub("", text).split("\n")), start=1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
@@ -64,7 +71,7 @@ def _take_own_directives(script: Script, made: list[Assignment], imported: Impor
         del keys["resources.output"]
     if re.fullmatch(r"clusterq-%\w+(_%a)?\.err", keys.get("resources.error", "")):
         keys |= {"resources.error": None, "launch.separate_stderr": True}
-    if retries := _values(made, "max_retries"):
+    if retries := _values(made, "clusterq_max_retries") or _values(made, "max_retries"):
         signal = script.request.value("signal") or ""
         keys |= {"requeue.enabled": True, "requeue.max_retries": whole_number(retries[0])}
         keys["requeue.warn_seconds"] = whole_number(signal.removeprefix("B:USR1@"))

@@ -53,6 +53,10 @@ def take_step(script: Script, launch: Command, imported: Imported) -> None:
         raise Tangled("the task's shell is started through another program", launch.line)
     if step.tool != "srun" or not step.is_clear or script.nodes_of(step) != script.request.nodes:
         raise Tangled("the step is not a plain srun on all of the job's nodes", launch.line)
+    if step.request.value("kill-on-bad-exit") == "0":
+        raise Tangled("its tasks go on when one fails, and a plan's do not", launch.line)
+    if "kill-on-bad-exit" not in step.request and not script.is_one_task(step):
+        imported.remark("If one task fails, the plan ends the others.", launch.line)
     flags: dict[str, str | None] = {}
     for name, option in step.request.options.items():
         repeats_job = name in JOB_COUNTS and (

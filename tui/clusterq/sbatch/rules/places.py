@@ -8,6 +8,8 @@ from pathlib import Path, PurePosixPath
 from clusterq.base.findings import Finding
 from clusterq.sbatch.script import Script
 from clusterq.sbatch.shell.model import Command
+from clusterq.slurm.jobs import current_user
+from clusterq.slurm.log_pattern import log_folder
 
 _NODE_LOCAL = re.compile(r"/(tmp|dev/shm|var/tmp)/.")
 _MAKE_FIRST = "Make the folder before you submit; `clusterq submit` does."
@@ -24,7 +26,7 @@ def log_folders(script: Script) -> Iterator[Finding]:
             if PurePosixPath(path) in folders:
                 yield Finding(
                     "log-folder",
-                    "note" if os.path.isdir(Path(script.request.value("chdir") or "", path)) else "warning",  # noqa: PTH112
+                    "note" if os.path.isdir(Path(script.request.value("chdir") or "", path)) else "warning",
                     f"Slurm opens the log in {path} before this line runs. Before 23.02, the job fails without it.",
                     _MAKE_FIRST,
                     command.line,
@@ -35,16 +37,22 @@ def missing_folders(script: Script) -> Iterator[Finding]:
     """Only on a login node does this machine's disk say anything about the job's."""
     options = script.request.options
     workdir = Path(script.request.value("chdir") or "")
-    if not os.path.isdir(workdir):  # noqa: PTH112
+    if not os.path.isdir(workdir):
         message = f"The working folder {workdir} does not exist, so Slurm would run the job in /tmp."
         yield Finding("missing-folder", "warning", message, "Check the path.", options["chdir"].line or 1)
         return
     for option in (options[name] for name in ("output", "error") if name in options):
-        folder = Path(option.value or "").parent
-        if not re.search("[%$~]", str(folder)) and not os.path.isdir(workdir / folder):  # noqa: PTH112
-            message = (
-                f"The log folder {folder} does not exist. Before Slurm 23.02, the job fails without a word."
-            )
+        pattern = option.value or ""
+        if re.search("[$~]", str(Path(pattern).parent)):
+            continue
+        folder = log_folder(pattern, str(workdir), script.request.value("job-name") or "", current_user())
+        outcome = "Before Slurm 23.02, the job fails without a word."
+        if folder is None:
+            message = f"The folder of {pattern} cannot be made before the job has its id. {outcome}"
+            fix = "Keep %j and its like to the file's own name."
+            yield Finding("missing-folder", "warning", message, fix, option.line or 1)
+        elif not os.path.isdir(folder):
+            message = f"The log folder {folder} does not exist. {outcome}"
             yield Finding("missing-folder", "note", message, _MAKE_FIRST, option.line or 1)
 
 

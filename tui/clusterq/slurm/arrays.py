@@ -1,0 +1,20 @@
+"""The task numbers of job arrays."""
+
+import re
+
+_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?(?::([1-9]\d{0,8}))?", re.ASCII)
+
+
+def task_ranges(tasks: str) -> list[range]:
+    """Of `--array=4-9:2,20%5`, or of what follows the `_` in a job id."""
+    spans = _RANGE.findall(tasks.partition("%")[0])
+    return [range(int(low), int(high or low) + 1, int(step or 1)) for low, high, step in spans]
+
+
+def task_numbers(tasks: str) -> set[int]:
+    return {number for numbers in task_ranges(tasks) for number in numbers}
+
+
+def task_count(job_id: str) -> int:
+    """Slurm lists the tasks that wait as one record, such as 12_[4-9]."""
+    return sum(map(len, task_ranges(job_id.partition("_[")[2]))) or 1
