@@ -22,11 +22,23 @@ def test_layers_that_only_an_image_reaches_stay_unquantized(job, loop):
     check_equals_stock(run.again("--skip-layers=language_model.layers.[13]"))
 
 
-def test_a_model_without_known_layers_is_not_loaded_twice(job):
+@pytest.mark.parametrize("kind", ["qwen3_vl_moe", "granite"])
+def test_experts_that_the_source_transposes_or_names_otherwise(job, kind):
+    run = job(kind=kind).here()
+    report = run.report
+    assert (report["calibration"]["loop"], report["status"]) == ("layer-major", "published")
+    assert report["verification"]["worst_tensors"][0]["relative_error"] < 0.12
+    assert report["perplexity"]["after"] == pytest.approx(report["perplexity"]["before"], rel=0.02)
+    check_equals_stock(run)
+
+
+def test_a_model_without_known_layers_never_goes_whole_to_one_gpu(job):
     with (
         patch("clusterq_ptq.weights.skeleton._list_as_long_as_the_depth", return_value=[]),
         patch("clusterq_ptq.weights.skeleton.Skeleton.put") as put,
+        patch("clusterq_ptq.runtime.ranks.Ranks.spare_memory", return_value=0),
     ):
-        run = job("--no-eval", kind="gpt_neox").here()
+        run = job(kind="gpt_neox").here()
     assert "not found" in run.report["calibration"]["loop_reason"]
+    assert (run.report["status"], run.report["perplexity"]) == ("published", None)
     put.assert_not_called()

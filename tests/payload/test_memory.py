@@ -1,6 +1,7 @@
 """What stays on the device. Here the CPU stands in for it, and the live tensors are counted."""
 
 import gc
+from itertools import accumulate
 from unittest.mock import patch
 
 import pytest
@@ -59,3 +60,26 @@ def test_a_finished_layer_leaves_nothing_behind(job, measured_at, kind, recipe):
     sizes = measured_at(layer_major, "observe")
     assert job(f"--recipe={recipe}", "--no-eval", "--no-verify", kind=kind).here().status == 0
     assert sizes[2] - sizes[1] < 200  # a scalar here and there; a layer has 300,000 bytes or more
+
+
+def peak_bytes(work):
+    """Of what torch allocates during `work`."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+@pytest.mark.parametrize("kind", ["moe", "granite"])
+def test_decoding_a_layer_of_experts_takes_little_more_than_the_layer(job, models, kind):
+    from clusterq_ptq.proof.decode import Export
+    from clusterq_ptq.proof.exported_model import ExportedModel
+    from clusterq_ptq.weights.checkpoint import Checkpoint
+    from clusterq_ptq.weights.skeleton import Skeleton
+
+    model = models(kind, num_hidden_layers=1, num_experts=16, num_local_experts=16)
+    run, cpu = job("--recipe=fp8", "--no-eval", "--no-verify", model=model).here(), torch.device("cpu")
+    skeleton = Skeleton(Checkpoint(model), cpu, False)
+    exported = ExportedModel(skeleton, Export(run.export, cpu))
+    mapped = min(run.export.glob("model-*")).stat().st_size  # counted, but never on a device
+    assert 1 <= (peak_bytes(lambda: exported.read(0)) - mapped) / skeleton.largest_layer_bytes < 1.2

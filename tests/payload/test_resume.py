@@ -27,6 +27,7 @@ def on_three_ranks(models, tmp_path_factory):
         "begun_alone": begun_alone.again(),
         "one_batch": new("one-batch", "--calib-size=1", kind="moe"),
         "ordinary": new("ordinary", "--loop=ordinary", "--recipe=nvfp4", kind="llama"),
+        "transposed": new("transposed", "--loop=ordinary", "--recipe=fp8", "--no-eval", kind="qwen3_vl_moe"),
         "gptq": new("gptq", "--recipe=general/ptq/nvfp4_default-kv_none-gptq"),
         "trtllm": new("trtllm", "--export-format=trtllm"),
         "bad_data": new("bad-data", "--calib-size=100000"),
@@ -65,8 +66,9 @@ def test_more_ranks_than_batches(on_three_ranks, tmp_path):
     check_equals_unbroken(on_three_ranks["one_batch"], tmp_path)
 
 
-def test_the_ordinary_loop_gives_the_same_bytes_on_uneven_shares(on_three_ranks, tmp_path):
-    run = on_three_ranks["ordinary"]
+@pytest.mark.parametrize("name", ["ordinary", "transposed"])
+def test_the_ordinary_loop_gives_the_same_bytes_on_uneven_shares(on_three_ranks, tmp_path, name):
+    run = on_three_ranks[name]
     assert run.report["calibration"]["loop"] == "ordinary"
     check_equals_unbroken(run, tmp_path, "--loop=auto")
 

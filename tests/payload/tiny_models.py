@@ -27,6 +27,8 @@ KINDS = {
     ),
     # Its layers are not where ModelOpt looks for them.
     "gpt_neox": ("gpt_neox", {**_DENSE, "num_key_value_heads": 4}),
+    # The checkpoint stacks its experts under other names than the model's.
+    "granite": ("granitemoe", {**_DENSE, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "nemotron_h": (
         "nemotron_h",
         {
@@ -59,6 +61,14 @@ VISION_KINDS = {
         {**_DENSE, "num_local_experts": 4, "intermediate_size_mlp": 256},
         {**_PATCHES, "num_hidden_layers": 3, "num_attention_heads": 2}
         | {"projector_input_dim": 64, "projector_output_dim": 64},
+    ),
+    # Its published checkpoints hold the experts transposed.
+    "qwen3_vl_moe": (
+        "qwen3_vl_moe",
+        {**_DENSE, **_ROUTING, "num_experts": 4, "moe_intermediate_size": 32}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}},
+        {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
+        | {"deepstack_visual_indexes": [0]},
     ),
     # Its cross-attention layers run only on an image.
     "mllama": (
@@ -98,6 +108,8 @@ def make_model(kind, folder, seed=0, **overrides):
     tokenizer.save_pretrained(folder)
     if kind == "nemotron_h":
         _add_mtp_head(folder / "model.safetensors", config.hidden_size)
+    if kind == "qwen3_vl_moe":
+        _transpose_experts(folder / "model.safetensors", config.text_config.hidden_size)
     return folder
 
 
@@ -118,6 +130,17 @@ def make_tokenizer():
         pad_token="<pad>",
         chat_template=CHAT_TEMPLATE,
     )
+
+
+def _transpose_experts(path, width):
+    """To [experts, in, out]."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for name, tensor in tensors.items():
+        if ".experts." in name and tensor.shape[1 if "gate_up" in name else 2] != width:
+            tensors[name] = tensor.transpose(1, 2).contiguous()
+    save_file(tensors, path, {"format": "pt"})
 
 
 def _add_mtp_head(path, width):

@@ -12,6 +12,7 @@ from modelopt.torch.models.step3p5.modeling_ptq import _reconstruct_fused_moe_li
 from modelopt.torch.utils.plugins import hf_checkpoint_utils
 from torch import nn
 
+from clusterq_ptq.modelopt_private.source_names import is_reversible
 from clusterq_ptq.weights.checkpoint import Tensors
 
 
@@ -22,6 +23,7 @@ class Packer:
         self._model = model
         dtype = unified_export_hf._resolve_export_dtype(model, None)
         self._context = ExportContext(model=model, dtype=dtype, model_type=model.config.model_type)
+        self._reversible = is_reversible(model)
         # Taken now, while every layer still has its quantizers.
         self._quant_config = quant_utils.get_quant_config(model)
         self._kv_format = quant_utils._get_kv_cache_postprocess_config(self._quant_config["quantization"])
@@ -41,6 +43,8 @@ class Packer:
         tensors = quant_utils.postprocess_state_dict(
             part.state_dict(prefix=prefix), 448, self._kv_format, tied_map=TiedWeightMap(self._model)
         )
+        if not self._reversible:
+            return dict(tensors)
         return dict(
             quant_aware_conversion.revert_weight_conversion_quant_aware(
                 self._model, tensors, unmatched_merges=[]

@@ -4,24 +4,36 @@ from collections.abc import Container
 
 import torch
 
-from clusterq_ptq.weights.checkpoint import Checkpoint
+from clusterq_ptq.weights.skeleton import Skeleton
 
 
-def match_tensors(source: Checkpoint, exported: Container[str]) -> dict[str, list[str]]:
-    """For each source tensor its exported parts: one, or several for stacked experts, or none if it is gone."""
-    return {key: _parts(key, entry.shape, exported) for key, entry in source.entries.items()}
+class Matching:
+    def __init__(self, skeleton: Skeleton, exported: Container[str]) -> None:
+        self._names = names = skeleton.names
+        rename = names.export_renaming()
+        # For each source tensor: one, or several for stacked experts, or none if it is gone.
+        self.parts: dict[str, list[str]] = {}
+        for key, entry in skeleton.source.entries.items():
+            if key in exported:
+                self.parts[key] = [key]
+                continue
+            choices = [_experts_apart(key, entry.shape)]
+            if names.is_whole(key):
+                target = names.targets[key]
+                choices += [[rename(target)], [*map(rename, _experts_apart(target, entry.shape))]]
+            found = (parts for parts in choices if parts and all(part in exported for part in parts))
+            self.parts[key] = next(found, [])
+
+    def expected(self, key: str, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """A source tensor, turned and cut as the export holds it."""
+        if self._names.is_whole(key):
+            tensor = self._names.convert(self._names.targets[key], {key: tensor})
+        parts = self.parts[key]
+        return list(tensor.flatten(0, 1).chunk(len(parts))) if len(parts) > 1 else [tensor]
 
 
-def _parts(key: str, shape: tuple[int, ...], exported: Container[str]) -> list[str]:
-    if key in exported:
-        return [key]
-    group, _, leaf = key.rpartition(".")
+def _experts_apart(name: str, shape: tuple[int, ...]) -> list[str]:
+    group, _, leaf = name.rpartition(".")
     projections = ["gate_proj", "up_proj"] if leaf == "gate_up_proj" else [leaf]
     experts = range(shape[0] if len(shape) == 3 else 0)
-    parts = [f"{group}.{expert}.{projection}.weight" for expert in experts for projection in projections]
-    return parts if all(part in exported for part in parts) else []
-
-
-def split_like(tensor: torch.Tensor, parts: list[str], key: str) -> list[torch.Tensor]:
-    """A source tensor, cut as the export cuts it."""
-    return [tensor] if parts == [key] else list(tensor.flatten(0, 1).chunk(len(parts)))
+    return [f"{group}.{expert}.{projection}.weight" for expert in experts for projection in projections]

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,12 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from clusterq_ptq.job import Job
 from clusterq_ptq.proof.decode import Export
-from clusterq_ptq.proof.matching import match_tensors
-from clusterq_ptq.weights.checkpoint import Tensors
+from clusterq_ptq.proof.exported_model import ExportedModel, RoundedInputs, Rounding
+from clusterq_ptq.weights.layer_calls import LayerCalls, NotLayerMajor
 from clusterq_ptq.weights.sharding import layers_for_all_ranks
 from clusterq_ptq.weights.skeleton import Reader, Skeleton
 
-_Rounding = Callable[[torch.Tensor], torch.Tensor]
+_Rows = list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -29,85 +29,97 @@ class Perplexity:
     tokens: int
 
 
-def measure_perplexity(job: Job) -> Perplexity:
+def measure_perplexity(job: Job) -> Perplexity | None:
     """A collective."""
-    export = Export(job.workspace.checkpoint, job.ranks.device)
-    parts = match_tensors(job.source, export.files.entries)
-    packed = {key: names for key, names in parts.items() if names and export.is_packed(names[0])}
-    decodable = all(export.format_of(name) for names in packed.values() for name in names)
-    size, samples = job.options.batch_size, job.samples.held_out
-    batches = [samples[start : start + size] for start in range(0, len(samples), size)]
-    tokens = sum(len(sample) - 1 for sample in samples)
+    skeleton = job.new_skeleton()
+    if not skeleton.layers and job.source.size_bytes > job.ranks.spare_memory():
+        job.events.say("no perplexity: the model's layers were not found, and it does not fit one GPU whole")
+        return None
+    skeleton.model.set_experts_implementation(
+        "eager"
+    )  # one plain product an expert, which the rounding can see
+    exported = ExportedModel(skeleton, Export(job.workspace.checkpoint, job.ranks.device))
+    tokens = sum(len(sample) - 1 for sample in job.samples.held_out)
 
-    with job.events.phase("evaluate", len(job.ranks.equal_share(batches)) * (2 if decodable else 1)):
-        before = _perplexity(job, job.new_skeleton(), job.source.read, {}, batches)
-        if not decodable:
+    def perplexity(reader: Reader, roundings: dict[str, Rounding]) -> float:
+        mean = _Pass(job, skeleton, reader, roundings).summed_loss() / tokens
+        return math.exp(mean) if mean < 700 else math.inf
+
+    with job.events.phase("evaluate", (len(skeleton.layers) + 1) * (2 if exported.is_decodable else 1)):
+        before = perplexity(skeleton.read, {})
+        if not exported.is_decodable:
             return Perplexity(before, None, False, tokens)
-        skeleton = job.new_skeleton()
-        # Stacked experts have one input scale between them, so any of them can speak for the stack.
-        speakers = {target: packed[key][0] for key, target in skeleton.names.targets.items() if key in packed}
-        roundings = {
-            target: _input_rounding(export, key, job.ranks.device) for target, key in speakers.items()
-        }
-        reader = partial(_read_decoded, job, export, parts)
-        after = _perplexity(job, skeleton, reader, roundings, batches)
-    rounds_inputs = any(map(export.input_rounding, speakers.values()))
-    return Perplexity(before, after, not rounds_inputs, tokens)
+        after = perplexity(exported.read, exported.roundings())
+    return Perplexity(before, after, not exported.rounds_inputs, tokens)
 
 
-def _read_decoded(job: Job, export: Export, parts: dict[str, list[str]], keys: Iterable[str]) -> Tensors:
-    """The export's weights, under the names and in the shapes of the source."""
-    keys = list(keys)
-    stored = export.stored(name for key in keys for name in parts[key])
-    # A tied head is stored once, as the embedding, which no recipe packs while it is tied.
-    tensors = job.source.read(key for key in keys if not parts[key])
-    for key in keys:
-        if pieces := [export.decode(name, stored[name]) for name in parts[key]]:
-            whole = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-            narrow = export.is_packed(parts[key][0]) and job.source.entries[key].dtype == "BF16"
-            tensors[key] = (whole.bfloat16() if narrow else whole).view(job.source.entries[key].shape)
-    return tensors
+class _Pass:
+    """All held-out samples through one set of weights. It advances the phase once for each part of the model."""
 
+    def __init__(self, job: Job, skeleton: Skeleton, reader: Reader, roundings: dict[str, Rounding]) -> None:
+        self._job, self._skeleton = job, skeleton
+        size, samples = job.options.batch_size, job.samples.held_out
+        self._batches = [samples[start : start + size] for start in range(0, len(samples), size)]
+        skeleton.put_outside(reader)
+        self._layers = layers_for_all_ranks(skeleton, reader, job.ranks, 0, lambda: None)
+        self._rounded = RoundedInputs(skeleton.model, roundings)
+        self._rounded.watch(skeleton.templates(skeleton.outside))
+        self._modes: list[TorchFunctionMode] = [_WideProducts()] if job.ranks.device.type == "cpu" else []
+        if roundings:
+            self._modes.append(self._rounded)
 
-def _input_rounding(export: Export, key: str, device: torch.device) -> _Rounding:
-    rounding = export.input_rounding(key)
-    wanted = {leaf: name for leaf, name in export.scale_keys(key).items() if not leaf.startswith("weight")}
-    on_disk = export.files.read(wanted.values())
-    scales = {leaf: on_disk[name].to(device, copy=True) for leaf, name in wanted.items()}
+    def summed_loss(self) -> float:
+        skeleton, ranks = self._skeleton, self._job.ranks
+        calls = None
+        with contextlib.suppress(NotLayerMajor):
+            calls = LayerCalls(skeleton, ranks)
+        with contextlib.ExitStack() as stack:
+            for mode in self._modes:
+                stack.enter_context(mode)
+            losses = dict(self._layer_by_layer(calls) if calls else self._batch_by_batch())
+        self._layers.close()
+        skeleton.empty(skeleton.outside)
+        # By batch number, so that a repeated batch counts once.
+        return math.fsum({n: loss for part in ranks.gather(losses) for n, loss in part.items()}.values())
 
-    def round_input(values: torch.Tensor) -> torch.Tensor:
-        if "pre_quant_scale" in scales:
-            values = values * scales["pre_quant_scale"].to(values.dtype)
-        return rounding(values, scales) if rounding else values
+    def _layer_by_layer(self, calls: LayerCalls) -> Iterator[tuple[int, float]]:
+        """Each layer is read, or gathered, once."""
+        numbers = self._job.ranks.share(range(len(self._batches)))
+        mine = {number: calls.record(_padded(self._batches[number])) for number in numbers}
+        for index, layer in enumerate(self._skeleton.layers):
+            self._bring_in(index)
+            for batch in mine.values():
+                batch.hidden = batch.through(layer, index)
+            self._put_away(index)
+            self._job.events.advance()
+        with calls.outside_layers() as (_, run):
+            for number, batch in mine.items():
+                yield number, _summed_loss(run(batch).logits, self._batches[number])
+        self._job.events.advance()
 
-    return round_input
+    def _batch_by_batch(self) -> Iterator[tuple[int, float]]:
+        """For layers that are not a plain chain."""
+        skeleton, events = self._skeleton, self._job.events
+        numbers = self._job.ranks.equal_share(range(len(self._batches)))
+        first_step, steps = events.done, len(skeleton.layers) + 1
+        with contextlib.ExitStack() as hooks:
+            for index, layer in enumerate(skeleton.layers):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(self._bring_in, index)))
+                hooks.enter_context(layer.register_forward_hook(partial(self._put_away, index)))
+            for count, number in enumerate(numbers, 1):
+                samples = self._batches[number]
+                tokens = torch.tensor(_padded(samples), device=skeleton.device)
+                yield number, _summed_loss(skeleton.model(input_ids=tokens, use_cache=False).logits, samples)
+                events.advance(first_step + steps * count // len(numbers))
 
+    def _bring_in(self, index: int, *_: object) -> None:
+        self._skeleton.put(self._layers.fetch(index, last_use=False))
+        self._rounded.watch(self._skeleton.templates(index))
 
-class _RoundedInputs(TorchFunctionMode):
-    """Rounds the input of every product with a quantized weight, be it a Linear's or a slice of stacked experts."""
-
-    def __init__(self, model: nn.Module, roundings: dict[str, _Rounding]) -> None:
-        super().__init__()
-        self._model, self._roundings = model, roundings
-        self._by_storage: dict[int, _Rounding] = {}
-
-    def watch(self, names: Iterable[str]) -> None:
-        for name in self._roundings.keys() & names:
-            self._by_storage[self._address(name)] = self._roundings[name]
-
-    def forget(self, names: Iterable[str]) -> None:
-        for name in self._roundings.keys() & names:
-            del self._by_storage[self._address(name)]
-
-    def _address(self, name: str) -> int:
-        return self._model.get_parameter(name).untyped_storage().data_ptr()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.linear and (
-            rounding := self._by_storage.get(args[1].untyped_storage().data_ptr())
-        ):
-            args = (rounding(args[0]), *args[1:])
-        return func(*args, **(kwargs or {}))
+    def _put_away(self, index: int, *_: object) -> None:
+        self._rounded.forget(self._skeleton.templates(index))
+        self._skeleton.empty(index)
+        self._layers.release(index)
 
 
 class _WideProducts(TorchFunctionMode):
@@ -123,53 +135,15 @@ class _WideProducts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _perplexity(
-    job: Job,
-    skeleton: Skeleton,
-    reader: Reader,
-    roundings: dict[str, _Rounding],
-    batches: list[list[list[int]]],
-) -> float:
-    model, ranks = skeleton.model, job.ranks
-    model.set_experts_implementation("eager")  # one plain product an expert, which the rounding can see
-    skeleton.put_outside(reader)
-    layers = layers_for_all_ranks(skeleton, reader, ranks, 0, lambda: None)
-    rounded = _RoundedInputs(model, roundings)
-    rounded.watch(skeleton.templates(skeleton.outside))
-
-    def bring_in(index: int, *_: object) -> None:
-        skeleton.put(layers.fetch(index, last_use=False))
-        rounded.watch(skeleton.templates(index))
-
-    def put_away(index: int, *_: object) -> None:
-        rounded.forget(skeleton.templates(index))
-        skeleton.empty(index)
-        layers.release(index)
-
-    losses = {}
-    with contextlib.ExitStack() as stack:
-        for index, layer in enumerate(skeleton.layers):
-            stack.enter_context(layer.register_forward_pre_hook(partial(bring_in, index)))
-            stack.enter_context(layer.register_forward_hook(partial(put_away, index)))
-        if ranks.device.type == "cpu":
-            stack.enter_context(_WideProducts())
-        for number in ranks.equal_share(range(len(batches))):
-            with rounded if roundings else contextlib.nullcontext():
-                losses[number] = _summed_loss(model, batches[number], ranks.device)
-            job.events.advance()
-    layers.close()
-
-    # By batch number, so that a repeated batch counts once.
-    total = math.fsum({n: loss for part in ranks.gather(losses) for n, loss in part.items()}.values())
-    mean = total / sum(len(sample) - 1 for batch in batches for sample in batch)
-    return math.exp(mean) if mean < 700 else math.inf
-
-
-def _summed_loss(model: Any, samples: list[list[int]], device: torch.device) -> float:
+def _padded(samples: _Rows) -> _Rows:
     # Padding on the right is harmless here: no token looks ahead, and no scale is being measured.
-    rows = [torch.tensor(sample, device=device) for sample in samples]
-    logits = model(input_ids=nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
+    length = max(map(len, samples))
+    return [sample + [0] * (length - len(sample)) for sample in samples]
+
+
+def _summed_loss(logits: torch.Tensor, samples: _Rows) -> float:
+    targets = (torch.tensor(sample[1:], device=logits.device) for sample in samples)
     return sum(
-        nn.functional.cross_entropy(scores[: len(row) - 1].float(), row[1:], reduction="sum").item()
-        for row, scores in zip(rows, logits, strict=True)
+        nn.functional.cross_entropy(scores[: len(target)].float(), target, reduction="sum").item()
+        for target, scores in zip(targets, logits, strict=True)
     )

@@ -12,10 +12,11 @@ import torch
 from clusterq_ptq.errors import JobError, is_machine_fault
 from clusterq_ptq.job import Job
 from clusterq_ptq.proof.decode import Export
-from clusterq_ptq.proof.matching import match_tensors, split_like
+from clusterq_ptq.proof.matching import Matching
 from clusterq_ptq.recipe import Recipe
 from clusterq_ptq.weights.checkpoint import INDEX, Checkpoint, Tensors, UnreadableCheckpoint
 from clusterq_ptq.weights.side_files import side_files
+from clusterq_ptq.weights.skeleton import Skeleton
 
 _LAYER = re.compile(r".*?\.\d+(?=\.)")
 _SCALE = re.compile(r"_scale(_2)?$")
@@ -63,7 +64,7 @@ def verify(job: Job) -> Findings:
         export = _open_on_all_ranks(job)
     except UnreadableCheckpoint as error:
         return Findings([error.args[0]])
-    verifier = Verifier(job.source, export, job.recipe, job.new_skeleton().linear_keys())
+    verifier = Verifier(job.new_skeleton(), export, job.recipe)
     mine = ranks.share(sorted(verifier.layers))
     with job.events.phase("verify", max(len(mine), 1)):
         if ranks.rank == 0:
@@ -100,13 +101,14 @@ def _open_on_all_ranks(job: Job) -> Export:
 
 
 class Verifier:
-    def __init__(self, source: Checkpoint, export: Export, recipe: Recipe, linears: set[str]) -> None:
+    def __init__(self, skeleton: Skeleton, export: Export, recipe: Recipe) -> None:
         self.findings = Findings()
-        self._source, self._export, self._linears = source, export, linears
+        self._source = source = skeleton.source
+        self._export, self._linears = export, skeleton.linear_keys()
         # AWQ moves a scale for each input channel from the weights into the norm before them.
         self._folds_scales = "awq" in recipe.method or "svdquant" in recipe.method
         self._quantizes_inputs = any("input_q" in pattern for pattern, _ in recipe.quantizers())
-        self._parts = match_tensors(source, export.files.entries)
+        self._matching = Matching(skeleton, export.files.entries)
         self._tied = _ties_embeddings(source.folder)
         self.layers: dict[str, list[str]] = defaultdict(list)
         for key in source.entries:
@@ -135,46 +137,55 @@ class Verifier:
     def check_layer(self, layer: str) -> None:
         _check_scales(self._export.files.read(self._scales[layer]), self.findings)
         keys = self.layers[layer]
-        stored = self._export.stored(part for key in keys for part in self._parts[key])
+        stored = self._export.stored(part for key in keys for part in self._matching.parts[key])
         for key, original in self._source.read(keys).items():
             self.findings.tensors_checked += 1
-            if parts := self._parts[key]:
-                for part, piece in zip(parts, split_like(original, parts, key), strict=True):
+            if parts := self._matching.parts[key]:
+                for part, piece in zip(parts, self._matching.expected(key, original), strict=True):
                     if problem := self._check_tensor(part, piece, stored[part]):
                         self.findings.problems.append(f"{part} {problem}")
             elif not (self._tied and key.endswith("lm_head.weight")):
                 self.findings.problems.append(f"{key} is missing")
 
     def _check_tensor(self, key: str, original: torch.Tensor, stored: Tensors) -> str | None:
-        export, weight = self._export, stored["weight"]
-        if not export.is_packed(key) or weight.dtype == original.dtype:
-            if key in self._linears and export.algorithm(key):
-                return "is not quantized, but hf_quant_config.json says that it is"
-            if weight.shape != original.shape:
-                return f"has shape {list(weight.shape)}, not {list(original.shape)}"
-            if self._folds_scales and weight.dim() == 1:
-                return None if weight.isfinite().all() else "is not finite"
-            # Loading casts to the config's type, and a few weights are kept wider than the source has them.
-            same = torch.equal(weight, original.to(weight.dtype))
-            return None if same else "is not quantized, yet differs from the source or holds NaN"
-
-        algorithm, layout = export.algorithm(key), export.format_of(key)
+        """The problem with it, if any. So do the three below."""
+        if not self._export.is_packed(key) or stored["weight"].dtype == original.dtype:
+            return self._check_unquantized(key, original, stored["weight"])
+        algorithm, layout = self._export.algorithm(key), self._export.format_of(key)
         if algorithm is None:
             return "is quantized, but hf_quant_config.json says that it is not"
         if layout is None:
             self.findings.undecoded.add(algorithm)
             return None
         missing = [leaf for leaf in layout.scales if leaf not in stored]
+        return self._check_missing(key, algorithm, missing) or self._check_decoded(
+            key, algorithm, original, stored
+        )
+
+    def _check_unquantized(self, key: str, original: torch.Tensor, weight: torch.Tensor) -> str | None:
+        if key in self._linears and self._export.algorithm(key):
+            return "is not quantized, but hf_quant_config.json says that it is"
+        if weight.shape != original.shape:
+            return f"has shape {list(weight.shape)}, not {list(original.shape)}"
+        if self._folds_scales and weight.dim() == 1:
+            return None if weight.isfinite().all() else "is not finite"
+        # Loading casts to the config's type, and a few weights are kept wider than the source has them.
+        same = torch.equal(weight, original.to(weight.dtype))
+        return None if same else "is not quantized, yet differs from the source or holds NaN"
+
+    def _check_missing(self, key: str, algorithm: str, scales: list[str]) -> str | None:
         # ModelOpt declares FP8 also where a recipe quantizes the weight alone. For an expert that is not to be
         # told from a lost scale, which servers turn into NaN.
-        if (algorithm, missing) == ("FP8", ["input_scale"]) and not (
+        if (algorithm, scales) == ("FP8", ["input_scale"]) and not (
             ".experts." in key and self._quantizes_inputs
         ):
             self.findings.unscaled_inputs.append(key)
-        elif missing:
-            return f"has no {missing[0]}"
+            return None
+        return f"has no {scales[0]}" if scales else None
+
+    def _check_decoded(self, key: str, algorithm: str, original: torch.Tensor, stored: Tensors) -> str | None:
         try:
-            decoded = export.decode(key, stored)
+            decoded = self._export.decode(key, stored)
         except RuntimeError as error:
             if is_machine_fault(error):
                 raise

@@ -33,7 +33,7 @@ class LayerMajorRun:
         self._saver = Saver(job, self._shards)
         self._idle_experts = dict(job.resumed.idle_experts)
         self._batches: dict[int, Batch] = {}
-        self._layers: LayerSource = LayersOnDisk(skeleton, job.source.read)
+        self._layers: LayerSource = LayersOnDisk(skeleton.read)
 
     def run(self) -> Calibration:
         events = self._job.events
@@ -56,7 +56,7 @@ class LayerMajorRun:
     def _load(self) -> None:
         job = self._job
         self._layers = layers_for_all_ranks(
-            self._skeleton, job.source.read, job.ranks, self._first, job.events.advance
+            self._skeleton, self._skeleton.read, job.ranks, self._first, job.events.advance
         )
         # A rank beyond the last batch repeats one, which cannot change a maximum.
         numbers = range(len(job.samples.batches))

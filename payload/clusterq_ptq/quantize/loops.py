@@ -53,7 +53,7 @@ def _choose(job: Job) -> _Choice:
         "--loop ordinary" if job.options.loop == "ordinary" else _why_one_process(job.options, job.recipe)
     )
     if skeleton.layers:  # or else the whole model counts as outside them
-        skeleton.put_outside(job.source.read)
+        skeleton.put_outside(skeleton.read)
     start_observing(skeleton.model)  # a quantized embedding must not round its output
     try:
         calls = LayerCalls(skeleton, job.ranks)

@@ -10,7 +10,7 @@ from modelopt.torch.utils.plugins.model_load_utils import parallel_load_and_prep
 
 from clusterq_ptq.errors import BadInput, JobError
 from clusterq_ptq.job import Calibration, Job
-from clusterq_ptq.modelopt_private.loading import decoder_layers, linears_stay_in_the_root_unit
+from clusterq_ptq.modelopt_private.loading import decoder_layers, mended_sharded_loader
 from clusterq_ptq.quantize.observing import Observations, watching_experts
 from clusterq_ptq.quantize.trtllm import export_trtllm
 from clusterq_ptq.weights.skeleton import Skeleton
@@ -24,7 +24,7 @@ def run_ordinary(job: Job, skeleton: Skeleton, reason: str) -> Calibration:
         )
     events.say(f"using ModelOpt's ordinary loop, which cannot resume: {reason}")
     with events.phase("load"):
-        model = _load_sharded(job) if ranks.world_size > 1 else _load_whole(job, skeleton)
+        model = _load_sharded(job, skeleton) if ranks.world_size > 1 else _load_whole(job, skeleton)
 
     # FSDP2 hangs unless all ranks run equally many batches. A repeat cannot change a maximum.
     batches = ranks.equal_share(job.samples.batches)
@@ -54,11 +54,16 @@ def run_ordinary(job: Job, skeleton: Skeleton, reason: str) -> Calibration:
     return Calibration(merged.idle_experts if passes else None, why_ordinary=reason)
 
 
-def _load_sharded(job: Job) -> Any:
+def _load_sharded(job: Job, skeleton: Skeleton) -> Any:
     ranks = job.ranks
-    with linears_stay_in_the_root_unit():
+    with mended_sharded_loader(skeleton.names.convert_all):
         model = parallel_load_and_prepare_fsdp2(
-            str(job.source.folder), ranks.device, ranks.rank, ranks.world_size, job.options.trust_remote_code
+            str(job.source.folder),
+            ranks.device,
+            ranks.rank,
+            ranks.world_size,
+            job.options.trust_remote_code,
+            broadcast_chunk_size=1,  # the default puts eight whole layers on every GPU
         )
     set_distribution_plan(model, DistributionPlan(ranks.world_size, dense="fsdp"))
     return model

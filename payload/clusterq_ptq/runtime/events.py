@@ -70,6 +70,10 @@ class Events:
     def current_phase(self) -> str | None:
         return self._phase
 
+    @property
+    def done(self) -> int:
+        return self._done
+
     def close(self) -> None:
         self._ended.set()
 

@@ -1,5 +1,6 @@
 """This process's place among the ranks, and the few ways in which they talk."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -42,6 +43,14 @@ class Ranks:
         if self.device.type != "cuda":
             return []
         return [self.device.index] if self.world_size > 1 else list(range(torch.cuda.device_count()))
+
+    def spare_memory(self) -> float:
+        """Bytes that this rank's GPU could still hold, with a tenth of it left for activations."""
+        if self.device.type != "cuda":
+            return math.inf
+        free, total = torch.cuda.mem_get_info(self.device)
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return free + cached - total / 10
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. It travels over gloo, so tensors in it must be on the CPU."""

@@ -97,13 +97,13 @@ class LayerCalls:
         return batch
 
     @contextlib.contextmanager
-    def outside_layers(self) -> Iterator[tuple[nn.Module, Callable[[Batch], None]]]:
+    def outside_layers(self) -> Iterator[tuple[nn.Module, Callable[[Batch], Any]]]:
         """The model less its layers, and a function that runs it as if they had produced a batch's `hidden`."""
         current: list[Batch] = []
 
-        def run(batch: Batch) -> None:
+        def run(batch: Batch) -> Any:
             current[:] = [batch]
-            model(input_ids=batch.tokens, use_cache=False)
+            return model(input_ids=batch.tokens, use_cache=False)
 
         with self._standing_in(lambda *_: current[0].hidden) as model:
             yield model, run

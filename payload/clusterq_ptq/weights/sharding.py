@@ -30,11 +30,11 @@ class LayerSource(Protocol):
 class LayersOnDisk:
     """For a layer that only one rank needs: nothing is held until then."""
 
-    def __init__(self, skeleton: Skeleton, reader: Reader) -> None:
-        self._skeleton, self._reader = skeleton, reader
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
 
     def fetch(self, index: int, *, last_use: bool) -> Tensors:
-        tensors = self._skeleton.read(index, self._reader)
+        tensors = self._reader(index)
         # A mapped tensor may be unaligned, and CPU matrix products round differently then.
         return {name: t.clone() if t.is_cpu and t.data_ptr() % 64 else t for name, t in tensors.items()}
 
@@ -62,7 +62,7 @@ class ShardedLayers:
         # In each round the ranks read a layer each, all at once, and then deal them out in turn.
         for start in range(0, len(indices), ranks.world_size):
             in_round = indices[start : start + ranks.world_size]
-            mine = skeleton.read(in_round[ranks.rank], reader) if ranks.rank < len(in_round) else {}
+            mine = reader(in_round[ranks.rank]) if ranks.rank < len(in_round) else {}
             for dealer, index in enumerate(in_round):
                 self._holders[index] = self._deal(skeleton.templates(index), mine, dealer)
                 on_layer()
@@ -126,5 +126,5 @@ def layers_for_all_ranks(
     skeleton: Skeleton, reader: Reader, ranks: Ranks, first: int, on_layer: Callable[[], None]
 ) -> LayerSource:
     if ranks.world_size == 1:
-        return LayersOnDisk(skeleton, reader)
+        return LayersOnDisk(reader)
     return ShardedLayers(skeleton, reader, ranks, range(first, len(skeleton.layers)), on_layer)

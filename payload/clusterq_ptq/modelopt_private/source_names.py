@@ -1,0 +1,107 @@
+"""How a checkpoint's tensors are renamed and fused on their way into the model, and named in the export."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from modelopt.torch.export import quant_aware_conversion, unified_export_hf
+from modelopt.torch.utils.plugins import model_load_utils
+from transformers.core_model_loading import MergeModulelist, dot_natural_key
+
+from clusterq_ptq.errors import BadInput, one_line
+from clusterq_ptq.weights.checkpoint import Tensors
+
+
+class SourceNames:
+    """A key names a tensor of the checkpoint, and a target one of the model."""
+
+    def __init__(self, model: Any, folder: Path, keys: Iterable[str]) -> None:
+        self._model = model
+        self.targets: dict[str, str] = {}
+        self.sources: dict[str, list[str]] = {}  # the keys of each target, experts in their order
+        self.unplaced: list[str] = []  # such as an MTP head, which transformers does not build
+        self._converters: dict[str, Any] = {}  # by target, if it is more than renamed
+        self._patterns: dict[str, str] = {}  # by key: which of its converter's inputs it is
+
+        plan, known = model_load_utils._conversion_plan(model), model.state_dict().keys()
+        used: set[int] = set()
+        for key in keys:
+            target, pattern, steps = model_load_utils._resolve_target(plan, key) if plan else (key, None, [])
+            if target not in known:
+                self.unplaced.append(key)
+                continue
+            self.targets[key] = target
+            self.sources.setdefault(target, []).append(key)
+            used.update(map(id, steps))
+            if pattern is not None:
+                self._converters[target], self._patterns[key] = steps[-1], pattern
+        for group in self.sources.values():
+            group.sort(key=dot_natural_key)
+        try:
+            model_load_utils._check_every_param_sourced(model, set(self.sources))
+        except RuntimeError as error:
+            raise BadInput(f"The checkpoint in {folder} is incomplete: {one_line(error)}.") from error
+        # The export reads these, to undo the renaming and to list what stays unquantized.
+        model._weight_conversions = [c for c in plan["conversions"] if id(c) in used] if plan else []
+        model_load_utils.record_unplaced_source_keys(model, str(folder), self.unplaced)
+        model._modelopt_carried_over_names = sorted(
+            {*self.unplaced, *unified_export_hf.off_index_tensor_names(model)}
+        )
+
+    def is_whole(self, key: str) -> bool:
+        """Whether it makes a target by itself, though perhaps transposed."""
+        target = self.targets.get(key)
+        return target is not None and len(self.sources[target]) == 1 and not self.keys_by_expert(target)
+
+    def keys_by_expert(self, target: str) -> list[tuple[str, ...]]:
+        """For a stack of experts that the checkpoint holds apart. Empty for any other target."""
+        steps = self._converters[target].operations if target in self._converters else []
+        if not (steps and isinstance(steps[0], MergeModulelist) and steps[0].dim == 0):
+            return []
+        by_pattern = defaultdict(list)
+        for key in self.sources[target]:
+            by_pattern[self._patterns[key]].append(key)
+        return list(zip(*by_pattern.values(), strict=False))
+
+    def convert(self, target: str, tensors: Tensors) -> torch.Tensor:
+        """Runs transformers' steps, with the arguments that its own loader gives them."""
+        if not (converter := self._converters.get(target)):
+            return next(reversed(tensors.values()))
+        values: dict[str, Any] = {}
+        for key, tensor in tensors.items():
+            values.setdefault(self._patterns[key], []).append(tensor)
+        for step in converter.operations:
+            values = step.convert(
+                values,
+                source_patterns=converter.source_patterns,
+                target_patterns=converter.target_patterns,
+                full_layer_name=target,
+                model=self._model,
+                config=self._model.config,
+            )
+        (converted,) = values.values()
+        return cast(torch.Tensor, converted)
+
+    def convert_all(self, tensors: Tensors) -> Tensors:
+        targets = dict.fromkeys(self.targets[key] for key in tensors)
+        return {
+            name: self.convert(name, {key: tensors[key] for key in self.sources[name]}) for name in targets
+        }
+
+    def export_renaming(self) -> Callable[[str], str]:
+        """From a name in the model to that in the export."""
+        rename = is_reversible(self._model) and quant_aware_conversion.build_reverse_name_mapper(
+            self._model, tensor_keys=True
+        )
+        return rename or (lambda name: name)
+
+
+def is_reversible(model: Any) -> bool:
+    """If ModelOpt cannot undo one step, such as a transposition, it exports all as the model holds it."""
+    try:
+        quant_aware_conversion.build_reverse_name_mapper(model)
+    except quant_aware_conversion.QuantConversionUnsupportedError:
+        return False
+    return True

@@ -1,0 +1,109 @@
+"""The exported files as a model that can run: its decoded weights, and the rounding of their inputs."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from clusterq_ptq.proof.decode import Export
+from clusterq_ptq.proof.matching import Matching
+from clusterq_ptq.weights.checkpoint import Tensors
+from clusterq_ptq.weights.skeleton import Skeleton
+
+Rounding = Callable[[torch.Tensor], torch.Tensor]
+
+
+class ExportedModel:
+    def __init__(self, skeleton: Skeleton, export: Export) -> None:
+        self._skeleton, self._export = skeleton, export
+        self._parts = Matching(skeleton, export.files.entries).parts
+        self._packed = {
+            key: names for key, names in self._parts.items() if names and export.is_packed(names[0])
+        }
+        # Stacked experts have one input scale between them, so any of them can speak for the stack.
+        self._speakers = {
+            target: self._packed[key][0]
+            for key, target in skeleton.names.targets.items()
+            if key in self._packed
+        }
+        self.is_decodable = all(export.format_of(name) for names in self._packed.values() for name in names)
+        self.rounds_inputs = any(map(export.input_rounding, self._speakers.values()))
+
+    def roundings(self) -> dict[str, Rounding]:
+        """By the model's name for the weight."""
+        device = self._skeleton.device
+        return {target: _input_rounding(self._export, key, device) for target, key in self._speakers.items()}
+
+    def read(self, part: int) -> Tensors:
+        skeleton, names = self._skeleton, self._skeleton.names
+        stored = self._export.stored(name for key in skeleton.keys(part) for name in self._parts[key])
+        weights = {}
+        for target, template in skeleton.templates(part).items():
+            decode = partial(self._decode, stored, template.dtype)
+            key = names.sources[target][0]
+            if names.is_whole(key) and self._parts[key]:  # the export holds it as the model does
+                weights[target] = decode(key, template.shape).to(template.dtype)
+            else:
+                weights[target] = skeleton.assemble(target, template, decode)
+        return weights
+
+    def _decode(
+        self, stored: dict[str, Tensors], dtype: torch.dtype, key: str, shape: tuple[int, ...] | None = None
+    ) -> torch.Tensor:
+        source, parts = self._skeleton.source, self._parts[key]
+        if not parts:  # a tied head is stored once, as the embedding, which no recipe packs while it is tied
+            return source.read([key])[key].to(self._skeleton.device)
+        shape = shape or source.entries[key].shape
+        if key in self._packed and source.entries[key].dtype == "BF16":
+            dtype = torch.bfloat16
+        if len(parts) == 1:
+            return self._export.decode(parts[0], stored[parts[0]]).to(dtype).view(shape)
+        # Decoding gives 32 bits, so only one expert at a time is held that way.
+        stack = torch.empty(shape, dtype=dtype, device=self._skeleton.device)
+        for name, rows in zip(parts, stack.flatten(0, 1).chunk(len(parts)), strict=True):
+            rows.copy_(self._export.decode(name, stored[name]))
+        return stack
+
+
+def _input_rounding(export: Export, key: str, device: torch.device) -> Rounding:
+    rounding = export.input_rounding(key)
+    wanted = {leaf: name for leaf, name in export.scale_keys(key).items() if not leaf.startswith("weight")}
+    on_disk = export.files.read(wanted.values())
+    scales = {leaf: on_disk[name].to(device, copy=True) for leaf, name in wanted.items()}
+
+    def round_input(values: torch.Tensor) -> torch.Tensor:
+        if "pre_quant_scale" in scales:
+            values = values * scales["pre_quant_scale"].to(values.dtype)
+        return rounding(values, scales) if rounding else values
+
+    return round_input
+
+
+class RoundedInputs(TorchFunctionMode):
+    """Rounds the input of every product with a quantized weight, be it a Linear's or a slice of stacked experts."""
+
+    def __init__(self, model: nn.Module, roundings: dict[str, Rounding]) -> None:
+        super().__init__()
+        self._model, self._roundings = model, roundings
+        self._by_storage: dict[int, Rounding] = {}
+
+    def watch(self, names: Iterable[str]) -> None:
+        for name in self._roundings.keys() & names:
+            self._by_storage[self._address(name)] = self._roundings[name]
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in self._roundings.keys() & names:
+            del self._by_storage[self._address(name)]
+
+    def _address(self, name: str) -> int:
+        return self._model.get_parameter(name).untyped_storage().data_ptr()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.linear and (
+            rounding := self._by_storage.get(args[1].untyped_storage().data_ptr())
+        ):
+            args = (rounding(args[0]), *args[1:])
+        return func(*args, **(kwargs or {}))
