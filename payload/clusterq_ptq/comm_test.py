@@ -1,4 +1,4 @@
-"""Checks that every rank meets and all-reduces, and measures the bandwidth. Needs only torch."""
+"""Checks that every rank meets and all-reduces, over gloo and NCCL, and measures the bandwidth. Needs only torch."""
 
 import argparse
 import os
@@ -70,9 +70,21 @@ def choose_device(kind: str, host: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def measure(device: torch.device, rank: int, world_size: int) -> str:
+def open_gloo(store: Any, rank: int, world_size: int, timeout: timedelta) -> None:
+    """A job on GPUs needs it too, for all but the weights. It chooses its interface apart from NCCL."""
+    try:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timeout)
+        dist.all_gather_object([None] * world_size, rank)
+    except RuntimeError as error:
+        raise CheckFailed(
+            f"rank {rank} on {node_of(rank, world_size)} cannot reach the others over gloo: "
+            f"{' '.join(str(error).split())[:300]}. Set GLOO_SOCKET_IFNAME to an interface that joins all the nodes."
+        ) from error
+
+
+def measure(device: torch.device, group: Any, rank: int, world_size: int) -> str:
     message = torch.full((_MESSAGE_BYTES[device.type] // 4,), rank + 1, dtype=torch.float32, device=device)
-    dist.all_reduce(message)
+    dist.all_reduce(message, group=group)
     expected = world_size * (world_size + 1) // 2
     if not bool((message == expected).all()):
         raise CheckFailed(f"the all-reduce gave rank {rank} a wrong sum; it should be {expected} throughout.")
@@ -80,7 +92,7 @@ def measure(device: torch.device, rank: int, world_size: int) -> str:
     dist.barrier()
     started = time.perf_counter()
     for _ in range(_ROUNDS):
-        dist.all_reduce(message)
+        dist.all_reduce(message, group=group)
     if device.type == "cuda":
         torch.cuda.synchronize()
     rate = message.nbytes * _ROUNDS / (time.perf_counter() - started) / 1e9
@@ -88,7 +100,7 @@ def measure(device: torch.device, rank: int, world_size: int) -> str:
     bus_rate = rate * 2 * (world_size - 1) / world_size
     return (
         f"all {world_size} ranks met and summed to {expected}. All-reduce of {message.nbytes >> 20} MiB over "
-        f"{dist.get_backend()}: {rate:.2f} GB/s, bus bandwidth {bus_rate:.2f} GB/s."
+        f"{dist.get_backend(group)}: {rate:.2f} GB/s, bus bandwidth {bus_rate:.2f} GB/s."
     )
 
 
@@ -100,15 +112,11 @@ def main() -> None:
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
         device = choose_device(options.device, os.environ.get("SLURMD_NODENAME") or socket.gethostname())
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            store=dist.PrefixStore("comm-test", roll_call(rank, world_size, options.timeout)),  # type: ignore[attr-defined]
-            rank=rank,
-            world_size=world_size,
-            timeout=timedelta(seconds=options.timeout),
-            device_id=device if device.type == "cuda" else None,
-        )
-        result = measure(device, rank, world_size)
+        store = dist.PrefixStore("comm-test", roll_call(rank, world_size, options.timeout))  # type: ignore[attr-defined]
+        timeout = timedelta(seconds=options.timeout)
+        open_gloo(store, rank, world_size, timeout)
+        group = dist.new_group(backend="nccl", timeout=timeout) if device.type == "cuda" else None
+        result = measure(device, group, rank, world_size)
     except CheckFailed as failure:
         sys.exit(f"clusterq: error: {failure}")
     dist.barrier()
