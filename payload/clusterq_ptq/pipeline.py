@@ -1,28 +1,24 @@
 """One run, from start to end: prepare, quantize, prove, publish."""
 
 import gc
-from pathlib import Path
 
 import torch
 
-from clusterq_ptq.data.samples import Samples, draw_rows, load_tokenizer, make_samples
 from clusterq_ptq.errors import JobError
-from clusterq_ptq.fingerprint import fingerprint
 from clusterq_ptq.job import Calibration, Job, StoppedAfterSave
 from clusterq_ptq.options import Options
+from clusterq_ptq.prepare import prepare
 from clusterq_ptq.proof.verdict import Proof, prove
 from clusterq_ptq.quantize.kernels import cpu_block_kernels, fast_packing
 from clusterq_ptq.quantize.loops import check_world_size, quantize
-from clusterq_ptq.recipe import Recipe, resolve_recipe
+from clusterq_ptq.recipe import resolve_recipe
 from clusterq_ptq.report import build_report
 from clusterq_ptq.runtime.events import Events, PhaseCost
 from clusterq_ptq.runtime.ranks import Ranks
 from clusterq_ptq.runtime.signals import Signals
 from clusterq_ptq.storage.files import write_json
-from clusterq_ptq.storage.workspace import Save, Workspace
-from clusterq_ptq.weights.checkpoint import Checkpoint
-from clusterq_ptq.weights.locate import model_folder
-from clusterq_ptq.weights.side_files import copy_side_files
+from clusterq_ptq.storage.workspace import Workspace
+from clusterq_ptq.weights.side_files import copy_missing_side_files
 
 
 @torch.no_grad()
@@ -32,12 +28,7 @@ def run_pipeline(
     recipe = resolve_recipe(options.recipe, options.kv_cache, options.skip_layers)
     ranks.on_rank_zero(lambda: check_world_size(options, recipe, ranks.world_size))
     with events.phase("prepare"):
-        folder, samples, name, token, resumed = ranks.on_rank_zero(
-            lambda: _prepare(options, recipe, workspace)
-        )
-        workspace.attach(name, token)
-        # A node with a hub cache of its own downloads too.
-        source = Checkpoint(folder if folder.is_dir() else model_folder(options.model))
+        source, samples, resumed = prepare(options, recipe, ranks, workspace)
     job = Job(options, ranks, events, signals, workspace, recipe, source, samples, resumed)
 
     try:
@@ -45,24 +36,12 @@ def run_pipeline(
             calibration = quantize(job)
     except StoppedAfterSave:
         return
-    ranks.on_rank_zero(lambda: copy_side_files(source.folder, workspace.checkpoint))
+    ranks.on_rank_zero(lambda: copy_missing_side_files(source.folder, workspace.checkpoint))
     gc.collect()  # the quantized model holds itself in cycles, and the proof needs its memory
     proof = prove(job)
     costs = ranks.gather((events.costs, events.memory.in_run()))
     ranks.on_rank_zero(lambda: _publish(job, calibration, proof, costs))
     events.emit("done")
-
-
-def _prepare(
-    options: Options, recipe: Recipe, workspace: Workspace
-) -> tuple[Path, Samples, str, str | None, Save]:
-    workspace.claim()
-    (options.run_dir / "report.json").unlink(missing_ok=True)
-    rows = draw_rows(options)  # before the model, whose download may take an hour
-    folder = model_folder(options.model)
-    samples = make_samples(rows, load_tokenizer(folder, options.trust_remote_code), options)
-    name = fingerprint(options, recipe, Checkpoint(folder), samples)
-    return folder, samples, name, workspace.lease.token, workspace.open(name)
 
 
 def _publish(

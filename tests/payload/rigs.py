@@ -2,6 +2,11 @@
 
 import contextlib
 import errno
+import json
+import os
+import shutil
+import time
+from pathlib import Path
 from unittest.mock import patch
 
 
@@ -18,3 +23,72 @@ def last_rank_cannot_read_the_export(ranks, options):
         return real(path, *args)
 
     return patch.object(checkpoint, "safe_open", safe_open)
+
+
+@contextlib.contextmanager
+def short_of_memory(ranks, options):
+    """Notes, at each gather, how many layers this rank holds already."""
+    from clusterq_ptq.weights.sharding import ShardedLayers
+
+    with _notes(ranks, options) as note:
+
+        def fetch(layers, index, last_use, real=ShardedLayers.fetch):
+            note(sum(not next(layer.parameters()).is_meta for layer in layers._skeleton.layers))
+            return real(layers, index, last_use=last_use)
+
+        with (
+            patch.object(type(ranks), "spare_memory", return_value=0),
+            patch.object(ShardedLayers, "fetch", fetch),
+        ):
+            yield
+
+
+@contextlib.contextmanager
+def two_nodes_with_their_own_caches(ranks, options):
+    """Rank 0 is on one node and the others on a second, whose cache lacks a file. Notes who does what, and when."""
+    import torch.distributed as dist
+
+    from clusterq_ptq import prepare
+    from clusterq_ptq.weights import skeleton
+
+    cache = options.run_dir / ("cache-a" if ranks.rank == 0 else "cache-b")
+
+    def download(model):
+        note(["download", time.time()])
+        return shutil.copytree(model, cache)
+
+    def exists(path, real=Path.exists, **flags):
+        return real(path, **flags) and not (ranks.rank and path.match("cache-a/tokenizer.json"))
+
+    def build(folder, trust_remote_code, real=skeleton.build_empty_model):
+        note([f"build from {folder.name}", time.time()])
+        model = real(folder, trust_remote_code)
+        note(["built", time.time()])
+        return model
+
+    def noting_patience(real):
+        def collective(*args, group=None, **flags):
+            if group is not None:
+                note(["patient wait", time.time()])
+            return real(*args, group=group, **flags)
+
+        return collective
+
+    with (
+        _notes(ranks, options) as note,
+        patch.dict(os.environ, SLURMD_NODENAME=cache.name),
+        patch.object(Path, "exists", exists),
+        patch.object(prepare, "model_folder", download),
+        patch.object(prepare, "build_empty_model", build),
+        patch.object(skeleton, "build_empty_model", build),
+        patch.object(dist, "all_gather_object", noting_patience(dist.all_gather_object)),
+        patch.object(dist, "broadcast_object_list", noting_patience(dist.broadcast_object_list)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _notes(ranks, options):
+    notes = []
+    yield notes.append
+    (options.run_dir / f"notes-{ranks.rank}.json").write_text(json.dumps(notes))

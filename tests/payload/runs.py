@@ -48,6 +48,10 @@ class Run:
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines]
 
+    def notes(self, rank):
+        """What its rig wrote down."""
+        return json.loads((self.run_dir / f"notes-{rank}.json").read_text())
+
     def again(self, *flags, **changes):
         return replace(self, flags=(*self.flags, *flags), **({"stop_at": 0, "status": None} | changes))
 

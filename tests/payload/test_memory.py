@@ -2,7 +2,7 @@
 
 import gc
 from itertools import accumulate
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -83,3 +83,14 @@ def test_decoding_a_layer_of_experts_takes_little_more_than_the_layer(job, model
     exported = ExportedModel(skeleton, Export(run.export, cpu))
     mapped = min(run.export.glob("model-*")).stat().st_size  # counted, but never on a device
     assert 1 <= (peak_bytes(lambda: exported.read(0)) - mapped) / skeleton.largest_layer_bytes < 1.2
+
+
+def test_the_sharded_loader_hands_out_one_layer_at_a_time():
+    from clusterq_ptq.quantize import ordinary
+
+    with (
+        patch.object(ordinary, "parallel_load_and_prepare_fsdp2", autospec=True) as load,
+        patch.object(ordinary, "set_distribution_plan"),
+    ):
+        ordinary._load_sharded(Mock(ranks=Mock(world_size=2)), Mock())
+    assert load.call_args.kwargs["broadcast_chunk_size"] == 1

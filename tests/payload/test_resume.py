@@ -1,4 +1,4 @@
-"""Stopping and going on: the same bytes as an unbroken run, and never another job's state."""
+"""Stopping and going on: the same bytes as an unbroken run, never another job's state, and ranks that differ."""
 
 import errno
 import os
@@ -28,6 +28,10 @@ def on_three_ranks(models, tmp_path_factory):
         "one_batch": new("one-batch", "--calib-size=1", kind="moe"),
         "ordinary": new("ordinary", "--loop=ordinary", "--recipe=nvfp4", kind="llama"),
         "transposed": new("transposed", "--loop=ordinary", "--recipe=fp8", "--no-eval", kind="qwen3_vl_moe"),
+        "short": new("short", *BARE, rig="short_of_memory"),
+        "nodes": new(
+            "nodes", *BARE, "--trust-remote-code", kind="llama", rig="two_nodes_with_their_own_caches"
+        ),
         "gptq": new("gptq", "--recipe=general/ptq/nvfp4_default-kv_none-gptq"),
         "trtllm": new("trtllm", "--export-format=trtllm"),
         "bad_data": new("bad-data", "--calib-size=100000"),
@@ -81,6 +85,26 @@ def test_every_rank_refuses_alike(on_three_ranks, name, cause):
     assert run.status == 2
     assert all(cause in run.events(rank)[-1]["message"] for rank in range(3))
     assert not run.hidden.exists()
+
+
+def test_a_rank_short_of_memory_holds_no_layer_while_it_gathers_the_next(on_three_ranks, tmp_path):
+    run = on_three_ranks["short"]
+    assert [run.notes(rank) for rank in range(3)] == [[0, 0, 0, 0]] * 3
+    check_equals_unbroken(run, tmp_path)
+
+
+def test_one_rank_a_node_fills_its_caches_before_the_others_read_them(on_three_ranks):
+    run = on_three_ranks["nodes"]
+    assert run.status == 0
+
+    def times(rank, deed):
+        return [time for what, time in run.notes(rank) if what == deed]
+
+    assert [len(times(rank, "download")) for rank in range(3)] == [1, 1, 0]
+    assert times(0, "built")[0] < times(1, "build from cache-b")[0]
+    assert times(1, "built")[0] < times(2, "build from cache-b")[0]
+    # For rank 0's download and for the other nodes'. Every other wait has the short limit.
+    assert [len(times(rank, "patient wait")) for rank in range(3)] == [2, 2, 2]
 
 
 def test_a_rank_that_cannot_read_the_export_stops_all_and_loses_no_save(on_three_ranks):

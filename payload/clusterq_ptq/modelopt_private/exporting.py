@@ -51,8 +51,8 @@ class Packer:
             )
         )
 
-    def write_side_files(self, source: Path, folder: Path) -> None:
-        """The configs, the tokenizer, and whatever else the source holds beside its weights."""
+    def write_configs(self, source: Path, folder: Path) -> None:
+        """As in its own export, ModelOpt also copies what it can of the source's other files."""
         unified_export_hf.save_non_weight_artifacts(self._model, folder)
         unified_export_hf._write_hf_export_config(self._model, self._hub_config, folder)
         hf_checkpoint_utils.copy_off_index_safetensors(source, folder)

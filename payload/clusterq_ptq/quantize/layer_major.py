@@ -33,7 +33,9 @@ class LayerMajorRun:
         self._saver = Saver(job, self._shards)
         self._idle_experts = dict(job.resumed.idle_experts)
         self._batches: dict[int, Batch] = {}
-        self._layers: LayerSource = LayersOnDisk(skeleton.read)
+        self._on_disk = LayersOnDisk(skeleton.read)
+        self._layers: LayerSource = self._on_disk
+        self._in_memory: set[int] = set()
 
     def run(self) -> Calibration:
         events = self._job.events
@@ -72,6 +74,7 @@ class LayerMajorRun:
             seen = Observations()
             if self._needs_tokens:
                 self._skeleton.put(self._layers.fetch(index, last_use=True))
+                self._in_memory.add(index)
                 layer, prefix = self._skeleton.layers[index], self._skeleton.prefixes[index]
                 seen = observe(layer, prefix, job.recipe.method, partial(self._advance_batches, index))
 
@@ -91,6 +94,8 @@ class LayerMajorRun:
             if kept is not None and (saving or done == self._count or done % ranks.world_size == 0):
                 self._finish_layer(kept)
                 kept = None
+            elif is_mine and self._needs_tokens:
+                self._set_down_if_memory_is_short(index)
             job.events.advance(done)
             if saving:
                 self._saver.save(done, self._batches, self._idle_experts)
@@ -103,9 +108,15 @@ class LayerMajorRun:
         for batch in self._batches.values():
             batch.hidden = batch.through(self._skeleton.layers[index], index)
 
+    def _set_down_if_memory_is_short(self, index: int) -> None:
+        """A gather takes twice a layer. Ours can make room for that, at the price of being read again."""
+        if self._job.ranks.spare_memory() < 2 * self._skeleton.largest_layer_bytes:
+            self._skeleton.empty(index)
+            self._release(index)
+
     def _finish_layer(self, index: int) -> None:
-        if not self._needs_tokens:
-            self._skeleton.put(self._layers.fetch(index, last_use=True))
+        if index not in self._in_memory:
+            self._skeleton.put(self._on_disk.fetch(index, last_use=True))
         layer = self._skeleton.layers[index]
         finish_calibration(layer, self._job.recipe.stages[0])
         probe = partial(self._calls.probe.through, layer, index)
@@ -114,7 +125,12 @@ class LayerMajorRun:
 
     def _drop(self, index: int) -> None:
         self._skeleton.retire(index)
-        self._layers.release(index)
+        self._release(index)
+
+    def _release(self, index: int) -> None:
+        if index in self._in_memory:
+            self._in_memory.remove(index)
+            self._layers.release(index)
 
     def _finish_outside(self) -> None:
         """Embeddings and head, which some recipes quantize, and tensors that the model never loads."""
@@ -139,4 +155,4 @@ class LayerMajorRun:
 
     def _write_index_and_configs(self) -> None:
         write_index(self._job.workspace.checkpoint, self._shards)
-        self._packer.write_side_files(self._job.source.folder, self._job.workspace.checkpoint)
+        self._packer.write_configs(self._job.source.folder, self._job.workspace.checkpoint)

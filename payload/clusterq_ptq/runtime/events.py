@@ -17,6 +17,10 @@ HEARTBEAT_SECONDS = 10
 _LOG_EVERY_SECONDS = 10
 
 
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
 @dataclass(frozen=True)
 class PhaseCost:
     name: str
@@ -35,7 +39,7 @@ class Events:
             "rank": rank,
             "world_size": world_size,
             "pid": os.getpid(),
-            "host": os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+            "host": node_name(),
         }
         self._phase: str | None = None
         self._done = self._total = 0

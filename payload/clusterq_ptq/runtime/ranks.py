@@ -5,17 +5,18 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from clusterq_ptq.errors import JobError, one_line
+from clusterq_ptq.runtime.events import node_name
 
 T = TypeVar("T")
 
-# Ranks wait while one of them packs a large layer, or downloads the model. A dead peer is noticed at once.
-_COLLECTIVE_TIMEOUT = timedelta(hours=2)
+# A peer that dies is noticed at once. These limits are for one that hangs, or whose node is lost.
+_COLLECTIVE_TIMEOUT = timedelta(hours=2)  # ranks wait while one of them packs a large layer
 _DOWNLOAD_TIMEOUT = timedelta(hours=48)
 
 
@@ -52,31 +53,35 @@ class Ranks:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return free + cached - total / 10
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, *, downloads: bool = False) -> list[T]:
         """Every rank's value, on every rank. It travels over gloo, so tensors in it must be on the CPU."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value, group=self._patient_group)
+            dist.all_gather_object(values, value, group=self._group(downloads))
         return values
 
     def barrier(self) -> None:
         self.gather(None)
 
-    def on_rank_zero(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T], *, downloads: bool = False) -> T:
         """Rank 0 does the work, and every rank gets its result or its failure."""
-        outcome: list[Any] = [None, None]
-        if self.rank == 0:
-            try:
-                outcome[0] = work()
-            except JobError as error:
-                error.said_by_rank_zero = True
-                outcome[1] = error
+        outcome = [_attempt(work) if self.rank == 0 else None]
         if self.world_size > 1:
-            dist.broadcast_object_list(outcome, src=0, group=self._patient_group)
-        if outcome[1] is not None:
-            raise outcome[1]
-        result: T = outcome[0]
-        return result
+            dist.broadcast_object_list(outcome, src=0, group=self._group(downloads))
+        if isinstance(outcome[0], JobError):
+            raise outcome[0]
+        return cast(T, outcome[0])
+
+    def on_each_node(self, work: Callable[[], T], *, downloads: bool = False) -> T:
+        """The first rank of each node does the work. A rank gets its own node's result, or any node's failure."""
+        nodes = self.gather(node_name())
+        first = nodes.index(nodes[self.rank])
+        outcomes = self.gather(_attempt(work) if self.rank == first else None, downloads=downloads)
+        for node, outcome in zip(nodes, outcomes, strict=True):
+            if isinstance(outcome, JobError):
+                outcome.args = (f"On {node}: {outcome.args[0]}",)
+                raise outcome
+        return cast(T, outcomes[first])
 
     def share(self, items: Sequence[T]) -> list[T]:
         return list(items[self.rank :: self.world_size])
@@ -85,6 +90,17 @@ class Ranks:
         """A share of the same length on every rank, for work with collectives in it. The last may be a repeat."""
         rounds = -(-len(items) // self.world_size)
         return [items[(self.rank + turn * self.world_size) % len(items)] for turn in range(rounds)]
+
+    def _group(self, downloads: bool) -> Any:
+        return self._patient_group if downloads else None
+
+
+def _attempt(work: Callable[[], T]) -> T | JobError:
+    try:
+        return work()
+    except JobError as error:
+        error.said_by_rank_zero = True
+        return error
 
 
 def _claim_gpu() -> torch.device:

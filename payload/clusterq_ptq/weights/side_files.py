@@ -11,8 +11,8 @@ def side_files(model_folder: Path) -> list[str]:
     return sorted(name for name in found if not name.endswith(".index.json") and not name.startswith("."))
 
 
-def copy_side_files(source: Path, folder: Path) -> None:
-    """Those that are not there yet. ModelOpt copies them too, but only warns when it cannot."""
+def copy_missing_side_files(source: Path, folder: Path) -> None:
+    """ModelOpt only warns when it cannot copy one, and copies none for TensorRT-LLM."""
     for name in side_files(source):
         if not (folder / name).exists():
             shutil.copyfile(source / name, folder / name)
