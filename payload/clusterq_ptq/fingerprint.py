@@ -6,9 +6,8 @@ from importlib.metadata import PackageNotFoundError, version
 from clusterq_ptq.data.samples import Samples
 from clusterq_ptq.options import Options
 from clusterq_ptq.recipe import Recipe
+from clusterq_ptq.storage.workspace import SAVE_FORMAT
 from clusterq_ptq.weights.checkpoint import Checkpoint
-
-_SAVE_FORMAT = 1
 
 
 def fingerprint(options: Options, recipe: Recipe, source: Checkpoint, samples: Samples) -> str:
@@ -19,7 +18,7 @@ def fingerprint(options: Options, recipe: Recipe, source: Checkpoint, samples: S
     ]
     arithmetic = options.device, options.loop, options.export_format, library_versions()
     parts = (
-        _SAVE_FORMAT,
+        SAVE_FORMAT,
         str(source.folder.resolve()),
         weights,
         code,

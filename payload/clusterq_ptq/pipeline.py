@@ -9,11 +9,12 @@ from clusterq_ptq.job import Calibration, Job, StoppedAfterSave
 from clusterq_ptq.options import Options
 from clusterq_ptq.prepare import prepare
 from clusterq_ptq.proof.verdict import Proof, prove
-from clusterq_ptq.quantize.kernels import cpu_block_kernels, fast_packing
+from clusterq_ptq.quantize.cpu_kernels import cpu_block_kernels
+from clusterq_ptq.quantize.fast_packing import fast_packing
 from clusterq_ptq.quantize.loops import check_world_size, quantize
 from clusterq_ptq.recipe import resolve_recipe
-from clusterq_ptq.report import build_report
-from clusterq_ptq.runtime.events import Events, PhaseCost
+from clusterq_ptq.report import Costs, build_report
+from clusterq_ptq.runtime.events import Events
 from clusterq_ptq.runtime.ranks import Ranks
 from clusterq_ptq.runtime.signals import Signals
 from clusterq_ptq.storage.files import write_json
@@ -44,9 +45,7 @@ def run_pipeline(
     events.emit("done")
 
 
-def _publish(
-    job: Job, calibration: Calibration, proof: Proof, costs: list[tuple[list[PhaseCost], int]]
-) -> None:
+def _publish(job: Job, calibration: Calibration, proof: Proof, costs: Costs) -> None:
     workspace, destination = job.workspace, job.options.export_dir
     report = build_report(job, calibration, proof, costs)
     for warning in report["warnings"]:

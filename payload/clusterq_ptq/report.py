@@ -1,6 +1,5 @@
 """The content of report.json. docs/quantization.md describes every field."""
 
-import json
 import math
 import platform
 import re
@@ -14,6 +13,7 @@ import torch
 
 from clusterq_ptq.fingerprint import installed_version, library_versions
 from clusterq_ptq.job import Calibration, Job
+from clusterq_ptq.proof.decode import declared_quantization
 from clusterq_ptq.proof.verdict import Proof, increase_percent
 from clusterq_ptq.proof.verify import Findings, WeightError, layer_of
 from clusterq_ptq.runtime.events import PhaseCost
@@ -24,17 +24,13 @@ _ALARMING_ERROR = 0.3  # plain rounding to four bits gives about 0.1
 # The values of `quant_algo` that vLLM's ModelOpt loader is written for.
 _VLLM_ALGORITHMS = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4", "MXFP8"}
 
+Costs = Sequence[tuple[list[PhaseCost], int]]  # for each rank, its phases and its peak memory
 
-def build_report(
-    job: Job, calibration: Calibration, proof: Proof, costs: Sequence[tuple[list[PhaseCost], int]]
-) -> dict[str, Any]:
-    """`costs` has each rank's phases and its peak memory."""
+
+def build_report(job: Job, calibration: Calibration, proof: Proof, costs: Costs) -> dict[str, Any]:
     options, folder = job.options, job.workspace.checkpoint
-    config = folder / ("config.json" if options.export_format == "trtllm" else "hf_quant_config.json")
-    quantization = json.loads(config.read_bytes())["quantization"] if config.exists() else {}
-    algorithm = quantization.get("quant_algo")
-    used = {layer["quant_algo"] for layer in quantization.get("quantized_layers", {}).values()} or {algorithm}
-    beyond_vllm = sorted(name for name in used if name and name.upper() not in _VLLM_ALGORITHMS)
+    quantization = declared_quantization(folder, options.export_format)
+    beyond_vllm = _formats_beyond_vllm(quantization)
     servable = options.export_format == "hf" and not (beyond_vllm or proof.rejection)
     report = {
         "format": 1,
@@ -43,7 +39,7 @@ def build_report(
         "model": options.model,
         "recipe": options.recipe,
         "method": job.recipe.method,
-        "weight_format": algorithm,
+        "weight_format": quantization.get("quant_algo"),
         "kv_cache_format": quantization.get("kv_cache_quant_algo"),
         "skip_layers": options.skip_layers,
         "export_dir": str(options.export_dir),
@@ -54,9 +50,24 @@ def build_report(
         "calibration": _calibration(job, calibration),
         "verification": _verification(proof.findings) if proof.findings else None,
         "perplexity": _perplexity(job, proof),
+        **_costs(job, costs),
+        "versions": _versions(),
+    }
+    return report | {"warnings": _warnings(report, calibration, proof.findings, beyond_vllm)}
+
+
+def _formats_beyond_vllm(quantization: dict[str, Any]) -> list[str]:
+    layers = quantization.get("quantized_layers", {}).values()
+    used = {layer["quant_algo"] for layer in layers} or {quantization.get("quant_algo")}
+    return sorted(name for name in used if name and name.upper() not in _VLLM_ALGORITHMS)
+
+
+def _costs(job: Job, costs: Costs) -> dict[str, Any]:
+    device = job.options.device
+    return {
         "world_size": job.ranks.world_size,
-        "device": options.device,
-        "device_name": torch.cuda.get_device_name() if options.device == "cuda" else platform.machine(),
+        "device": device,
+        "device_name": torch.cuda.get_device_name() if device == "cuda" else platform.machine(),
         "seconds": round(time.time() - job.events.started, 3),
         "peak_memory_bytes": max(peak for _, peak in costs),
         "phases": [
@@ -67,14 +78,16 @@ def build_report(
             }
             for on_ranks in zip(*(phases for phases, _ in costs), strict=True)
         ],
-        "versions": {
-            "clusterq": installed_version("clusterq"),
-            "python": platform.python_version(),
-            "cuda": torch.version.cuda,
-            **library_versions(),
-        },
     }
-    return report | {"warnings": _warnings(report, calibration, proof.findings, beyond_vllm)}
+
+
+def _versions() -> dict[str, str | None]:
+    return {
+        "clusterq": installed_version("clusterq"),
+        "python": platform.python_version(),
+        "cuda": torch.version.cuda,
+        **library_versions(),
+    }
 
 
 def _calibration(job: Job, calibration: Calibration) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from unittest.mock import patch
 
 import pytest
 
-from payload.runs import check_equals_stock
+from payload.reader import differing_tensors
+from payload.runs import check_equals_stock, run_on_ranks
 
 
 def test_llama_4_runs_layer_by_layer(job):
@@ -42,3 +43,17 @@ def test_a_model_without_known_layers_never_goes_whole_to_one_gpu(job):
     assert "not found" in run.report["calibration"]["loop_reason"]
     assert (run.report["status"], run.report["perplexity"]) == ("published", None)
     put.assert_not_called()
+
+
+@pytest.mark.slow
+def test_two_ranks_equal_one_on_all_of_them(job, tmp_path):
+    kinds, recipes = ("llama4", "mllama", "qwen3_vl_moe", "granite"), ("nvfp4", "fp8", "none")
+    runs = [
+        job(f"--recipe={recipe}", kind=kind, name=f"{kind}-{recipe}") for kind in kinds for recipe in recipes
+    ]
+    run_on_ranks(2, runs, tmp_path)
+    for run in runs:
+        alone = run.again(export=run.export.with_suffix(".alone")).here()
+        assert (run.status, run.report["calibration"]["loop"]) == (0, "layer-major"), run.export.name
+        assert differing_tensors(run.export, alone.export) == []
+        assert run.report["perplexity"] == alone.report["perplexity"]

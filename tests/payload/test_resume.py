@@ -133,7 +133,7 @@ def test_a_recipe_that_cannot_resume_carries_on_when_warned(job, capsys):
 
 
 @pytest.mark.parametrize(
-    "change", ["--seed=1", "--recipe=fp8", "--skip-layers=layers.0", "weights", "damage"]
+    "change", ["--seed=1", "--recipe=fp8", "--skip-layers=layers.0", "weights", "damage", "format"]
 )
 def test_state_of_another_job_is_not_reused(job, models, tmp_path, change):
     model = shutil.copytree(models("llama"), tmp_path / "model")
@@ -142,6 +142,9 @@ def test_state_of_another_job_is_not_reused(job, models, tmp_path, change):
         shutil.copyfile(models("llama", seed=1) / "model.safetensors", model / "model.safetensors")
     elif change == "damage":
         os.truncate(next(stopped.hidden.glob("*/checkpoint/*")), 100)
+    elif change == "format":
+        (saved,) = stopped.hidden.glob("*/saved.json")
+        saved.write_text(saved.read_text().replace('"format": 1', '"format": 2'))
     run = stopped.again(*[change] * change.startswith("--")).here()
     assert run.report["calibration"]["resumed_layers"] == 0
     check_equals_unbroken(run, tmp_path)

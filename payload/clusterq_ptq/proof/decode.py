@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fnmatch import translate
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -91,12 +92,17 @@ FORMATS = {
 }
 
 
+def declared_quantization(folder: Path, export_format: str = "hf") -> dict[str, Any]:
+    """Empty if nothing is quantized."""
+    config = folder / ("config.json" if export_format == "trtllm" else "hf_quant_config.json")
+    return dict(json.loads(config.read_bytes())["quantization"]) if config.exists() else {}
+
+
 class Export:
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.files = Checkpoint(folder)
         self._device = device
-        config = folder / "hf_quant_config.json"
-        self.config = json.loads(config.read_bytes())["quantization"] if config.exists() else {}
+        self.config = declared_quantization(folder)
         excluded = self.config.get("exclude_modules") or []
         self._excluded = re.compile("|".join(map(translate, excluded)) or "(?!)")
         self.algorithm = cache(self._algorithm)

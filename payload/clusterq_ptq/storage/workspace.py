@@ -20,13 +20,15 @@ from clusterq_ptq.errors import BadInput, JobError
 from clusterq_ptq.storage.files import files_under, write_json
 from clusterq_ptq.storage.lease import Lease
 
+SAVE_FORMAT = 1
+
 
 @dataclass(frozen=True)
 class Save:
     layers_done: int = 0  # one more than the model has, once the parts outside the layers are done too
     idle_experts: dict[str, list[int]] = field(default_factory=dict)
     files: dict[str, int] = field(default_factory=dict)  # path under the fingerprint's folder: size
-    format: int = 1
+    format: int = SAVE_FORMAT
 
 
 class Workspace:
@@ -140,7 +142,9 @@ class Workspace:
     def _keep_only_last_save(self) -> Save:
         try:
             save = Save(**json.loads((self.folder / "saved.json").read_text()))
-            whole = all((self.folder / name).stat().st_size == size for name, size in save.files.items())
+            whole = save.format == SAVE_FORMAT and all(
+                (self.folder / name).stat().st_size == size for name, size in save.files.items()
+            )
         except (FileNotFoundError, ValueError, TypeError):
             whole = False
         if not whole:

@@ -63,7 +63,7 @@ class LayerCalls:
                 return None
             except NotLayerMajor as error:
                 reasons.append(str(error))
-            except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+            except Exception as error:  # a model's own code can raise anything
                 if is_machine_fault(error):
                     raise
                 reasons.append(

@@ -1,24 +1,18 @@
-"""The kernels that we give ModelOpt in place of its own."""
+"""Block formats in plain torch, in place of ModelOpt's CUDA kernels."""
 
 import contextlib
 
 import torch
 
 from clusterq_ptq.errors import BadInput
-from clusterq_ptq.modelopt_private.kernels import replace_block_kernels, replace_nvfp4_packing
+from clusterq_ptq.modelopt_private.kernels import replace_block_kernels
 from clusterq_ptq.number_formats import (
     E2M1_MAX,
     E4M3_MAX,
-    encode_e2m1,
     mx_round_trip,
     nvfp4_blocks_round_trip,
     nvfp4_round_trip,
 )
-
-
-def fast_packing() -> contextlib.AbstractContextManager[object]:
-    """The same NVFP4 bytes, in fewer passes over the weight."""
-    return replace_nvfp4_packing(encode_e2m1, _block_maxima)
 
 
 def cpu_block_kernels(device_type: str) -> contextlib.AbstractContextManager[object]:
@@ -26,10 +20,6 @@ def cpu_block_kernels(device_type: str) -> contextlib.AbstractContextManager[obj
     if device_type != "cpu":
         return contextlib.nullcontext()
     return replace_block_kernels(_dynamic_blocks, _static_blocks)
-
-
-def _block_maxima(weight: torch.Tensor, block_sizes: dict[int, int]) -> torch.Tensor:
-    return torch.unflatten(weight.abs(), -1, (-1, block_sizes[-1])).amax(-1)
 
 
 def _dynamic_blocks(
