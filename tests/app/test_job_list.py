@@ -2,6 +2,7 @@ import pytest
 
 from clusterq.actions.job_feed import JobFeed
 from clusterq.actions.job_list import count_states, filtered, in_order
+from clusterq.runs.tracking import join
 from clusterq.slurm.arrays import task_count
 from support.app_data import JOBS, job, rows
 from support.cluster import slurm, wait_for_state, wait_until
@@ -29,6 +30,7 @@ def test_running_jobs_come_first_then_waiting_then_ended_each_newest_first():
         ("FINE", ["107"]),
         ("[/x]", ["108"]),
         ("state:failed,running !sweep", ["107", "101"]),
+        ("state:PD", ["108", "104_*"]),
         ("node:h100-04", ["104_*"]),
         ("!partition:gpu", ["100"]),
         ("state: !", ["108", "107", "104_*", "101", "100"]),
@@ -70,3 +72,22 @@ def test_a_job_that_slurm_has_forgotten_keeps_its_row_and_its_log(own_sandbox, t
     wait_until(lambda: not slurm("squeue", "--noheader", "--states=all"))
     (row,) = feed.read().just_ended
     assert (row.tracked.job.state, row.tracked.log_path()) == ("UNKNOWN", tmp_path / "kept.log")
+
+
+def test_an_array_stays_one_row_and_has_not_ended_when_its_waiting_tasks_are_cancelled(sandbox):
+    array = slurm("sbatch", "--parsable", "--array=0-3%1", "--wrap=sleep 600")
+    wait_for_state(f"{array}_0", "RUNNING")
+    feed = JobFeed()
+    feed.read()
+    slurm("scancel", f"{array}_[1-3]")
+    for _ in range(2):
+        queue = feed.read()
+        assert [row.key for row in queue.rows if row.key.startswith(array)] == [f"{array}_*"]
+        assert queue.just_ended == []
+
+
+def test_a_requeued_task_is_not_also_listed_as_it_ended():
+    failed, waiting = job("7_1", "a", "FAILED")._replace(raw_id="9"), job("7_[1,4-5]", "a", "PENDING")
+    assert [
+        item.job.id for item in join([waiting], [failed, failed._replace(id="7_2", raw_id="10")], [])
+    ] == ["7_[1,4-5]", "7_2"]

@@ -38,3 +38,13 @@ async def test_a_long_line_is_reached_sideways_or_wrapped_without_losing_a_chara
         await user.sees("評end")
         await user.press("w")
         await user.until(lambda: user.screen_text.count("評") == 60)
+
+
+@pytest.mark.parametrize("wrap", [(), ("w",)])
+async def test_a_search_shows_its_match_in_a_line_longer_than_the_screen(log, wrap):
+    log.write_text("L" * 3010 + "NEEDLE" + "x" * 3000 + "\n")
+    async with using(ClusterqApp(FixedSources()), NARROW) as user:
+        await user.press("enter", *wrap)
+        await user.sees("xxx" if wrap else "LLL")
+        await user.press("slash", *"needle", "enter")
+        await user.sees("NEEDLE")

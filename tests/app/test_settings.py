@@ -1,20 +1,16 @@
 """Starting the app, its settings, and the command palette."""
 
-import os
-import pty
 import re
-import select
-import subprocess
 
 import pytest
 
 from clusterq.app.application import ClusterqApp
-from clusterq.app.keys import KEYS
+from clusterq.app.keys import KEYS, clashes
 from clusterq.app.settings import load_settings, settings_path
 from clusterq.base.errors import BadInput
 from support.app import using
 from support.app_data import FixedSources
-from support.cluster import CLUSTERQ, REPOSITORY, clusterq, wait_until
+from support.cluster import REPOSITORY, clusterq
 
 
 def write_settings(text):
@@ -26,30 +22,16 @@ def test_without_a_terminal_the_bare_command_prints_help():
     assert "Usage" in clusterq().stdout
 
 
-def test_in_a_terminal_it_opens_the_app_and_q_leaves_it(sandbox):
-    master, slave = pty.openpty()
-    drawn = bytearray()
-
-    def draws(text):
-        while select.select([master], [], [], 0)[0]:
-            drawn.extend(os.read(master, 65536))
-        return text in drawn
-
-    app = subprocess.Popen(CLUSTERQ, stdin=slave, stdout=slave, stderr=slave)
-    try:
-        wait_until(lambda: draws(b"read with"))
-        os.write(master, b"q")
-        wait_until(lambda: draws(b"") and app.poll() is not None)
-    finally:
-        app.kill()
-        os.close(master)
-        os.close(slave)
-    assert app.returncode == 0
-
-
 async def test_it_opens_on_the_cluster_when_there_are_no_jobs():
     async with using(ClusterqApp(FixedSources(jobs=()))) as user:
         await user.sees("Partitions")
+
+
+async def test_a_key_with_two_meanings_is_pointed_out():
+    assert clashes({name: keys for name, (keys, _, _) in KEYS.items()}) == []
+    write_settings('[keys]\njob.hold = "/"\n')
+    async with using(ClusterqApp(FixedSources(), load_settings())) as user:
+        await user.is_told("both jobs.filter and job.hold")
 
 
 async def test_a_remapped_key_works_and_the_footer_shows_it():

@@ -45,7 +45,8 @@ def assert_contract(cluster):
 
 
 def assert_jobs(listed):
-    running, waiting = sorted(listed, key=lambda job: int(job.raw_id))
+    running, waiting, *by_job_or_task = sorted(listed, key=lambda job: int(job.raw_id))
+    assert [job.gpus for job in by_job_or_task] == [3, 2]
     assert (running.name, running.state, running.nodelist, running.gpus) == (ODD_NAME, "RUNNING", "a100-1", 3)
     assert (running.time_limit, running.exit_status, running.ended) == (600, None, None)
     assert running.submitted <= running.started
@@ -57,6 +58,8 @@ def busy_cluster(own_sandbox):
     sbatch = ("sbatch", "--parsable", "--chdir=/tmp", "--output=/dev/null", "--wrap=sleep 600", "-t10")
     job = slurm(*sbatch, "-pall", "--gres=gpu:a100:3", "-c2", "--mem=3000", f"-J{ODD_NAME}")
     slurm(*sbatch, "--hold", "--array=0-3,8%2")
+    slurm(*sbatch, "--hold", "--gpus=3")
+    slurm(*sbatch, "--hold", "--ntasks=2", "--gpus-per-task=1")
     wait_for_state(job, "RUNNING")
     slurm("scontrol", "update", "NodeName=h100-2", "State=DRAIN", "Reason=fan State=bad")
     slurm("scontrol", "update", "PartitionName=all", "MaxTime=UNLIMITED", "MaxNodes=2", "MaxMemPerCPU=4000")

@@ -89,7 +89,9 @@ class PlanForm:
         text = self.text(key)
         if key == "runtime.env":
             text = re.sub(
-                r"(\w+)=(\S+)", lambda m: f"{m[1]}=[hidden]" if is_secret(m[1], m[2]) else m[0], text
+                r"""(\w+)=((?:"[^"]*"?|'[^']*'?|\\.|\S)+)""",
+                lambda m: f"{m[1]}=[hidden]" if is_secret(m[1], m[2]) else m[0],
+                text,
             )
         return redact(text) if len(text) > 11 else text
 
@@ -135,8 +137,8 @@ class Preview:
     def defaults(self, cluster: Cluster | None) -> dict[str, str]:
         """What each field comes to when it is left empty."""
         plan = self.draft.plan.model_dump(exclude_none=True) if self.draft else {}
-        for partition in cluster.partitions_named(None) if cluster and plan else ():
-            plan["resources"].setdefault("partition", partition.name)
+        if cluster and plan and (default := cluster.partitions_named(None)):
+            plan["resources"].setdefault("partition", default[0].name)
         return {key: _field(key).as_text(value) for key, value in _flattened(plan) if value != []}
 
 

@@ -11,6 +11,11 @@ from clusterq.slurm.arrays import task_count
 from clusterq.slurm.jobs import ENDED_STATES, Job
 
 _STATE_ORDER = {"PENDING": 1} | dict.fromkeys(ENDED_STATES, 2)
+# As squeue abbreviates them.
+_STATE_CODES = {
+    "r": "running", "pd": "pending", "cg": "completing", "cd": "completed", "f": "failed", "ca": "cancelled",
+    "to": "timeout", "oom": "out_of_memory", "nf": "node_fail", "pr": "preempted",
+}  # fmt: skip
 
 SORT_KEYS: dict[str, Callable[[Job], Any]] = {
     "state": lambda job: _STATE_ORDER.get(job.state, 0),
@@ -68,7 +73,10 @@ def rows_of(jobs: Iterable[TrackedJob]) -> list[JobRow]:
             key = str(tracked.run.folder) if tracked.run and (job.id in rows or not job.id) else job.id
             rows[key] = JobRow(key, tracked, words.lower())
     for parent_id, tasks in arrays.items():
-        tasks.sort(key=lambda task: ("[" in task.tracked.job.id, len(task.key), task.key))
+        # Slurm lists the tasks that were cancelled while they waited under the array's own id.
+        if parent_id in rows and rows[parent_id].tracked.run == tasks[0].tracked.run:
+            tasks.append(rows.pop(parent_id)._replace(key=f"{parent_id}_rest", is_task=True))
+        tasks.sort(key=lambda task: (not task.tracked.job.task.isdecimal(), len(task.key), task.key))
         rows[f"{parent_id}_*"] = _array(f"{parent_id}_*", tasks)
     return sorted(rows.values(), key=_age, reverse=True)
 
@@ -126,6 +134,8 @@ def _test_for(term: str) -> Callable[[JobRow], bool]:
             f"Jobs have no field {name}.",
             f"{did_you_mean(name, FILTER_FIELDS)}There are {', '.join(FILTER_FIELDS)}.",
         )
+    if name == "state":
+        value = ",".join(_STATE_CODES.get(part, part) for part in value.split(","))
     index = Job._fields.index(FILTER_FIELDS[name])
     found = re.compile("|".join(re.escape(part) for part in value.split(",") if part), re.IGNORECASE).search
     return lambda row: not value or bool(found(str(row.tracked.job[index]))) != negated

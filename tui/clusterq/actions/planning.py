@@ -187,7 +187,14 @@ def values_of_run(run: Run) -> Values:
             f"Job {run.job_id} was a script submitted unchanged, so it has no plan to change.",
             f"Edit {run.script} and submit it again, or turn it into a plan with `clusterq import`.",
         )
-    return without(read_values(run.plan_path), run.defaulted)
+    values = without(read_values(run.plan_path), run.defaulted)
+    # The file spells out every key, and an empty list would read as the wish to clear a profile's.
+    return {
+        name: {key: item for key, item in table.items() if item not in ([], {})}
+        if isinstance(table, dict)
+        else table
+        for name, table in values.items()
+    }
 
 
 class Rerun(NamedTuple):

@@ -54,6 +54,10 @@ def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
 def why_job(tracked: TrackedJob) -> Diagnosis:
     """It reads whole logs and may ask Slurm, so the app calls it from a worker."""
     found = _diagnose(tracked)
+    if found.remedy and tracked.job.task:
+        # Of an array, only the tasks in question run again.
+        changes = found.remedy.changes | {"resources.array": tracked.job.task.strip("[]")}
+        found = replace(found, remedy=replace(found.remedy, changes=changes))
     return replace(found, fix=re.sub(r"(`s\w+ [^`]*)\bJOB\b", rf"\g<1>{tracked.job.id or 'JOB'}", found.fix))
 
 
@@ -83,9 +87,6 @@ def _diagnose(tracked: TrackedJob) -> Diagnosis:
             cluster = read_cluster()
             plan = planner.draft(values_of_run(tracked.run)).plan
             remedy = remedy_for(found, plan, cluster, planner.entitlements if cluster else None)
-            # Of an array, only the task that failed runs again.
-            if remedy and job.task.isdecimal():
-                remedy = replace(remedy, changes=remedy.changes | {"resources.array": job.task})
             return replace(found, remedy=remedy)
     return found
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import re
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from textual import events
 from textual.app import App
 from textual.binding import Binding
 from textual.notifications import SeverityLevel
@@ -15,10 +17,11 @@ from textual.signal import Signal
 from clusterq.actions.job_feed import Queue
 from clusterq.app import themes, wording
 from clusterq.app.background import Poller, in_thread
-from clusterq.app.keys import KEYS, bindings
+from clusterq.app.keys import KEYS, bindings, clashes
 from clusterq.app.screens.base import MainScreen
 from clusterq.app.settings import Settings, save_theme
 from clusterq.app.sources import Sources
+from clusterq.app.typeahead import TypeAhead
 from clusterq.base.errors import ClusterqError
 from clusterq.base.text import printable
 from clusterq.base.threads import start_thread
@@ -82,10 +85,25 @@ class ClusterqApp(App[None]):
         self.queue = Poller(self.sources.queue, _PACE["jobs"][0], self._queue_read)
         self.cluster = Poller(self.sources.cluster, _PACE["cluster"][1], self._cluster_read)
         self._announced: object = None
+        self._typeahead = TypeAhead(self)
+
+    async def on_event(self, event: events.Event) -> None:
+        is_typed = isinstance(event, events.Key | events.Paste) and not event.is_forwarded
+        if is_typed and not self._typeahead.lets_through(event):
+            return
+        if is_typed and isinstance(event, events.Paste):
+            from textual.widgets import Input
+
+            if isinstance(self.focused, Input):
+                # It would keep only the first line, and a copied command often has several.
+                event.text = re.sub(r"[ \t]*\\?[\r\n]\s*", " ", event.text.strip("\r\n"))
+        await super().on_event(event)
 
     async def on_mount(self) -> None:
         if self._settings.keys:
             self.set_keymap(self._settings.keys)
+            for clash in clashes(self._settings.keys):
+                self.notify(clash, severity="warning", timeout=10)
         self.theme_changed_signal.subscribe(self, self._remember_theme)
         first = self.sources.first_queue or start_thread(self.sources.queue)
         # Long enough to open on the right tab, as a rule; too short to feel like a hang.
@@ -108,12 +126,12 @@ class ClusterqApp(App[None]):
         if self.current_mode == "jobs":
             # Thousands of nodes would compete with the first paint.
             await asyncio.sleep(0.3)
-        history = Poller(self.sources.job_feed.read_history, _HISTORY_SECONDS, lambda: history_read())
 
         def history_read() -> None:
             if history.value:
                 self.queue.refresh()
 
+        history = Poller(self.sources.job_feed.read_history, _HISTORY_SECONDS, history_read)
         self.cluster.refresh()
         await asyncio.gather(self.cluster.run(), history.run())
 
@@ -191,6 +209,9 @@ class ClusterqApp(App[None]):
         from clusterq.app.screens.help import HelpDialog
 
         self.push_screen(HelpDialog(self.screen))
+
+    def action_help_quit(self) -> None:
+        self.notify(f"Press {self.key_for('app.quit')} to quit, or ctrl+q while typing. Jobs go on.")
 
     def action_command_palette(self) -> None:
         from clusterq.app.screens.palette import open_palette

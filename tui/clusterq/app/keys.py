@@ -3,7 +3,11 @@
 The footer lists them in this order, as far as it has room.
 """
 
+from collections.abc import Mapping
+from itertools import combinations
+
 from textual.binding import Binding, BindingType
+from textual.keys import format_key
 
 # Id: keys, the word in the footer (none for keys that only help lists), and what help says.
 KEYS = {
@@ -66,6 +70,12 @@ KEYS = {
     "why.evidence": ("enter", "show in the log", "Jump to the evidence in the log"),
     "why.remedy": ("s", "resubmit with the fix", "Resubmit with the remedy"),
 }
+_ON_ONE_SCREEN = (
+    ("app", "move", "sideways", "cluster"),
+    ("app", "move", "launch"),
+    ("app", "move", "jobs", "job"),
+    ("app", "move", "sideways", "log", "job"),
+)
 
 
 def bindings(*groups: str) -> list[BindingType]:
@@ -76,3 +86,20 @@ def bindings(*groups: str) -> list[BindingType]:
         for group, action in [name.split(".")]
         if group == wanted
     ]
+
+
+def clashes(remapped: Mapping[str, str]) -> list[str]:
+    """A sentence for each key that has come to mean two things on one screen."""
+
+    def keys_of(name: str) -> set[str]:
+        return {format_key(key) for key in remapped.get(name, KEYS[name][0]).split(",")}
+
+    found = {}
+    for groups in _ON_ONE_SCREEN:
+        names = [name for name in KEYS if name.partition(".")[0] in groups]
+        for first, second in combinations(names, 2):
+            if {first, second} & remapped.keys() and (both := keys_of(first) & keys_of(second)):
+                found[first, second] = (
+                    f"{min(both)!r} is the key of both {first} and {second}; remap one in app.toml."
+                )
+    return list(found.values())

@@ -2,10 +2,17 @@
 
 import gc
 import os
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from clusterq.base.threads import start_thread
 from clusterq.slurm.jobs import current_user, list_jobs
+
+if TYPE_CHECKING:
+    from clusterq.app.application import ClusterqApp
 
 _FRAME_RATE = "200"
 
@@ -36,6 +43,35 @@ def run_app(open_job: str | None = None) -> None:
     gc.freeze()
     gc.set_threshold(20_000, 10, 20)
     gc.enable()
-    app.run()
+    with _leaving_in_order(app):
+        app.run()
     if app.return_code:
         sys.exit(app.return_code)
+
+
+@contextmanager
+def _leaving_in_order(app: "ClusterqApp") -> Iterator[None]:
+    """When the connection drops, the app still gets to keep an unsent plan. The signal then takes its course."""
+    import asyncio
+
+    caught: list[int] = []
+
+    def leave(number: int, _: object) -> None:
+        caught.append(number)
+        try:
+            asyncio.get_running_loop().call_soon_threadsafe(app.exit)
+        except RuntimeError:
+            sys.exit(128 + number)
+
+    # Under nohup, the signal stays ignored.
+    endings = [
+        ending for ending in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(ending) != signal.SIG_IGN
+    ]
+    before = {ending: signal.signal(ending, leave) for ending in endings}
+    try:
+        yield
+    finally:
+        for ending, handler in before.items():
+            signal.signal(ending, handler)
+        if caught:
+            signal.raise_signal(caught[0])

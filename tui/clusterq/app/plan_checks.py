@@ -37,7 +37,9 @@ class PlanChecks:
 
     @property
     def findings(self) -> list[Finding]:
-        return self.remote if self.remote is not None else self.local.findings if self.local else []
+        if self.remote is not None:
+            return self.remote
+        return self.local.findings if self.local else []
 
     @property
     def is_local_current(self) -> bool:

@@ -41,7 +41,9 @@ def load_settings() -> Settings:
     if stored or not isinstance(tables, dict):
         raise BadInput(f"{path} has an unknown key, {next(iter(stored), 'keys')}.", "Use theme and [keys].")
     if theme not in (themes := [DARK.name, LIGHT.name, *BUILTIN_THEMES]):
-        raise BadInput(f"{path} names no theme: {theme}.", f"{did_you_mean(theme, themes)}Ctrl+P lists them.")
+        raise BadInput(
+            f"{path} names no theme: {theme}.", f"{did_you_mean(theme, themes)}There are {', '.join(themes)}."
+        )
     return Settings(theme, _keys(tables, path))
 
 

@@ -56,10 +56,12 @@ def moment(seconds: float | None, now: float) -> str:
 def where_or_why(job: Job, now: float) -> str:
     if job.state == "PENDING":
         wait = (job.started or 0) - now
-        start = f"in ~{brief_duration(wait)}" if 0 < wait < _NO_ESTIMATE_BEYOND else ""
+        has_estimate = 0 < wait < _NO_ESTIMATE_BEYOND and "held" not in job.reason.lower()
+        start = f"in ~{brief_duration(wait)}" if has_estimate else ""
         return " · ".join(filter(None, (start, job.reason)))
-    status = f"signal {job.exit_signal}" if job.exit_signal else job.exit_status and f"exit {job.exit_status}"
-    return " · ".join(filter(None, (job.state == "FAILED" and status, job.nodelist or job.reason)))  # type: ignore[arg-type]
+    status = f"signal {job.exit_signal}" if job.exit_signal else f"exit {job.exit_status}"
+    has_status = job.state == "FAILED" and (job.exit_signal or job.exit_status)
+    return " · ".join(filter(None, (status if has_status else "", job.nodelist or job.reason)))
 
 
 def task_summary(row: JobRow) -> str:

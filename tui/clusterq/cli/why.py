@@ -57,11 +57,14 @@ def print_diagnosis(found: "Diagnosis", tracked: "TrackedJob | None", console: C
     from clusterq.actions.why import resubmit_line
     from clusterq.explain.view import diagnosis_view
 
-    # In a pipe or a file, a wrapped line of evidence would be lost to grep.
-    unwrapped = (
-        console if console.is_terminal else Console(file=console.file, width=_UNWRAPPED, color_system=None)
-    )
-    unwrapped.print(diagnosis_view(found), soft_wrap=False)
+    if console.is_terminal:
+        console.print(diagnosis_view(found), soft_wrap=False)
+    else:
+        # In a pipe or a file, a wrapped line of evidence would be lost to grep.
+        lines = console.render_lines(
+            diagnosis_view(found), console.options.update_width(_UNWRAPPED), pad=False
+        )
+        console.file.writelines("".join(part.text for part in line).rstrip() + "\n" for line in lines)
     if tracked and found.remedy:
         console.print(printable(f"Run it again {found.remedy.description}:"), soft_wrap=True)
         console.print(printable(f"  {resubmit_line(tracked, found.remedy)}"), soft_wrap=True)

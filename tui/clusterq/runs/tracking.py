@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from clusterq.runs.outcome import jobs_from_files, remember
 from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
 from clusterq.slurm import commands, scontrol
+from clusterq.slurm.arrays import task_ranges
 from clusterq.slurm.jobs import Job, current_user, list_history, list_jobs
 from clusterq.slurm.log_pattern import find_log
 
@@ -68,7 +69,7 @@ def go_to_cluster_of(run: Run) -> bool:
     return True
 
 
-def join(queued: Iterable[Job], accounted: Iterable[Job], runs: Iterable[Run]) -> list[TrackedJob]:
+def join(queued: Sequence[Job], accounted: Iterable[Job], runs: Iterable[Run]) -> list[TrackedJob]:
     """Each job once, from the best source that has it, and then the runs that Slurm has forgotten."""
     runs = list(runs)
     by_id = defaultdict(list)
@@ -76,7 +77,10 @@ def join(queued: Iterable[Job], accounted: Iterable[Job], runs: Iterable[Run]) -
         by_id[run.job_id].append(run)
     tracked, seen_ids = [], set()
     found: dict[Path, tuple[Run, list[Job]]] = {}
-    sources: tuple[tuple[Source, Iterable[Job]], ...] = (("squeue", queued), ("sacct", accounted))
+    sources: tuple[tuple[Source, Iterable[Job]], ...] = (
+        ("squeue", queued),
+        ("sacct", _not_waiting(accounted, queued)),
+    )
     for source, jobs in sources:
         for job in jobs:
             if source == "sacct" and job.raw_id in seen_ids:
@@ -90,6 +94,15 @@ def join(queued: Iterable[Job], accounted: Iterable[Job], runs: Iterable[Run]) -
     for run, its_jobs in found.values():
         remember(run, its_jobs)
     return tracked + [item for run in runs if run.folder not in found for item in from_files(run)]
+
+
+def _not_waiting(accounted: Iterable[Job], queued: Sequence[Job]) -> Iterator[Job]:
+    """squeue folds a requeued task into its array's waiting ones, so that its raw id no longer shows."""
+    waiting = {job.parent_id: task_ranges(job.task) for job in queued if "[" in job.id and not job.has_ended}
+    for job in accounted:
+        spans = waiting.get(job.parent_id, ()) if job.task.isdecimal() else ()
+        if not any(int(job.task) in span for span in spans):
+            yield job
 
 
 def from_files(run: Run) -> list[TrackedJob]:

@@ -23,7 +23,8 @@ JOB_ID = re.compile(r"\d{1,10}(?:[_+]\d{1,10}|_\[[\d,:%-]+\])?", re.ASCII)
 _FIELD, _RECORD = "\x1f", "\x1e"
 _SQUEUE_FIELDS = (
     "JobArrayID JobID Name UserName Partition State Reason TimeUsed TimeLimit NumNodes NodeList tres-alloc "
-    "tres-per-node SubmitTime StartTime EndTime Account QOS WorkDir STDOUT STDERR Command exit_code"
+    "tres-per-node tres-per-job tres-per-task NumTasks SubmitTime StartTime EndTime Account QOS WorkDir STDOUT "
+    "STDERR Command exit_code"
 )
 _SQUEUE_LAYOUT = f":{_FIELD},".join(_SQUEUE_FIELDS.split()) + f":{_RECORD}"
 SQUEUE = ("squeue", "--noheader", "--all", "--states=all", f"--Format={_SQUEUE_LAYOUT}")
@@ -107,7 +108,8 @@ _duration, _gpu_count = lru_cache(4096)(parse_duration), lru_cache(4096)(count_g
 
 def _queued_job(row: list[str]) -> Job:
     job_id, raw_id, name, user, partition, state, reason, used, limit, nodes, nodelist, tres = row[:12]
-    per_node, submitted, started, ended, account, qos, workdir, stdout, stderr, command, exit_code = row[12:]
+    per_node, per_job, per_task, tasks = row[12:16]
+    submitted, started, ended, account, qos, workdir, stdout, stderr, command, exit_code = row[16:]
     node_count = _number(nodes.partition("-")[0]) or 0
     exit_status, exit_signal = _ending(_number(exit_code) if state in ENDED_STATES else None)
     if not job_id.isdecimal():
@@ -128,7 +130,10 @@ def _queued_job(row: list[str]) -> Job:
         nodes=node_count,
         nodelist=_given(nodelist),
         # TRES omits GPUs at sites that do not account for them.
-        gpus=_gpu_count(tres) or _gpu_count(per_node) * node_count,
+        gpus=_gpu_count(tres)
+        or _gpu_count(per_job)
+        or _gpu_count(per_node) * node_count
+        or _gpu_count(per_task) * (_number(tasks) or 1),
         submitted=_number(submitted),
         started=_number(started),
         ended=_number(ended) if state in ENDED_STATES else None,

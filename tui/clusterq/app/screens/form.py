@@ -187,4 +187,5 @@ class FormScreen(MainScreen):
 
     def action_copy(self) -> None:
         self.app.copy_to_clipboard(self._script_shown)
-        self.app.notify("Copied the script.")
+        is_current = self.checks.local and self.checks.local.draft
+        self.app.notify(f"Copied the script{'' if is_current else ' of the last valid plan'}.")

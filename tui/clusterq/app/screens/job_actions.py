@@ -24,9 +24,9 @@ class JobScreen(MainScreen):
         raise NotImplementedError
 
     @property
-    def stands_for_array(self) -> bool:
-        """Whether `job` only speaks for all the tasks of its array."""
-        return False
+    def tasks(self) -> list[TrackedJob]:
+        """Where `job` only speaks for an array, all of its tasks."""
+        return []
 
     def targets(self) -> list[TrackedJob]:
         """Those that a key acts on."""
@@ -78,7 +78,7 @@ class JobScreen(MainScreen):
         from clusterq.app.screens.why import diagnose
 
         if self.job:
-            self.attempt(diagnose(self.app, self.job))
+            self.attempt(diagnose(self.app, [self.job, *(task for task in self.tasks if task != self.job)]))
 
     def action_resubmit(self) -> None:
         if self.job:
@@ -92,5 +92,5 @@ class JobScreen(MainScreen):
             )
         from clusterq.actions.planning import only_tasks_of
 
-        changes = {} if self.stands_for_array else only_tasks_of(tracked.job.id)
+        changes = {} if self.tasks else only_tasks_of(tracked.job.id)
         await (await self.app.open_form()).start_from_run(tracked.run, changes)

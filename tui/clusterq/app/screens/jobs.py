@@ -59,8 +59,8 @@ class JobsScreen(JobScreen):
         return self.list.current.tracked if self.list.current else None
 
     @property
-    def stands_for_array(self) -> bool:
-        return bool(self.list.current and self.list.current.tasks)
+    def tasks(self) -> list[TrackedJob]:
+        return [task.tracked for task in self.list.current.tasks] if self.list.current else []
 
     def targets(self) -> list[TrackedJob]:
         rows = [row for row in self.list.rows if row.key in self.selected]
@@ -105,8 +105,8 @@ class JobsScreen(JobScreen):
             self.selected &= {row.key for row in rows}
         now = self.app.sources.now()
         self.list.show(rows, job_columns(queue, now, self.selected, self._unfolded) if queue else None)
-        for key in (self._wanted_key, f"{self._wanted_key}_*") if self._wanted_key else ():
-            if (index := self.list.index_of(key)) is not None:
+        for key in (self._wanted_key, f"{self._wanted_key}_*"):
+            if self._wanted_key and (index := self.list.index_of(key)) is not None:
                 self._wanted_key = None
                 self.list.move_to(index)
         self._show_footnote()

@@ -160,11 +160,12 @@ class LaunchScreen(FormScreen):
             if not await app.push_screen_wait(question(heading, submission_view(checked, instead_of))):
                 return
             self.verdict.border_subtitle = title("submitting…")
-            if instead_of:
-                await in_thread(partial(cancel, instead_of.parent_id))
             run = await in_thread(partial(planner.submit, checked, force=has_errors))
         finally:
             self.is_submitting = False
             self.verdict.border_subtitle = title("")
         self._untouched = form
+        if instead_of:
+            # Only now: had the new job been refused, the old one would have lost its place for nothing.
+            self.attempt(in_thread(partial(cancel, instead_of.id)))
         await app.open_submitted(await in_thread(partial(just_submitted, run)))

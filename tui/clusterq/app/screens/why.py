@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.text import Text
 from textual.app import ComposeResult
 
@@ -23,9 +23,11 @@ if TYPE_CHECKING:
 class WhyDialog(Dialog[Literal["evidence", "remedy"]]):
     BINDINGS = bindings("why")
 
-    def __init__(self, tracked: TrackedJob) -> None:
-        super().__init__(f"Job {tracked.job.id}: {tracked.job.name}")
-        self._tracked = tracked
+    def __init__(self, parts: list[TrackedJob]) -> None:
+        """`parts` are the job, or an array's tasks with the one that speaks for it first."""
+        job = parts[0].job
+        super().__init__(f"Job {job.parent_id if parts[1:] else job.id}: {job.name}")
+        self._parts, self.tracked = parts, parts[0]
         self.found: Diagnosis | None = None
         self.pane = TextPane(
             Text("Reading the log, and asking Slurm…", "dim"), id="dialog-text", focusable=True
@@ -38,21 +40,23 @@ class WhyDialog(Dialog[Literal["evidence", "remedy"]]):
         self.run_worker(self._diagnose())
 
     async def _diagnose(self) -> None:
-        def diagnosed() -> "tuple[Diagnosis, Group]":
+        is_stale = self.app.queue.error is not None
+
+        def diagnosed() -> "tuple[Diagnosis, TrackedJob, Group]":
             # Imported here, off the UI's thread: it brings in the plan and every rule.
-            from clusterq.actions.why import why_job
+            from clusterq.actions.why import why_parts
             from clusterq.explain.view import diagnosis_view
 
-            found = why_job(self._tracked)
-            remedy = (
-                [Text(printable(f"It can run again {found.remedy.description}."), "green")]
-                if found.remedy
-                else []
-            )
-            return found, Group(diagnosis_view(found), *remedy)
+            found, tracked = why_parts(self._parts)
+            lines: list[RenderableType] = [diagnosis_view(found)]
+            if found.remedy:
+                lines.append(Text(printable(f"It can run again {found.remedy.description}."), "green"))
+            if is_stale and not tracked.job.has_ended:
+                lines.append(Text("Slurm does not answer, so this is the job as it was last seen.", "yellow"))
+            return found, tracked, Group(*lines)
 
         try:
-            self.found, view = await in_thread(diagnosed)
+            self.found, self.tracked, view = await in_thread(diagnosed)
             self.pane.show(view)
         except ClusterqError as error:
             self.pane.show(problems([("error", error.cause, error.fix)]))
@@ -61,7 +65,7 @@ class WhyDialog(Dialog[Literal["evidence", "remedy"]]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "evidence":
             return bool(self.found and self.found.location)
-        return bool(self.found and self.found.remedy and self._tracked.run) if action == "remedy" else True
+        return bool(self.found and self.found.remedy and self.tracked.run) if action == "remedy" else True
 
     def action_evidence(self) -> None:
         self.answer("evidence")
@@ -70,10 +74,10 @@ class WhyDialog(Dialog[Literal["evidence", "remedy"]]):
         self.answer("remedy")
 
 
-async def diagnose(app: "ClusterqApp", tracked: TrackedJob) -> None:
-    dialog = WhyDialog(tracked)
+async def diagnose(app: "ClusterqApp", parts: list[TrackedJob]) -> None:
+    dialog = WhyDialog(parts)
     wanted = await app.push_screen_wait(dialog)
-    found = dialog.found
+    found, tracked = dialog.found, dialog.tracked
     if wanted == "evidence" and found and found.location and found.location.path:
         (await app.open_log(tracked)).jump_to(found.location.path, found.location.offset or 0)
     elif wanted == "remedy" and found and found.remedy and tracked.run:

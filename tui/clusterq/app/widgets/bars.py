@@ -61,7 +61,9 @@ class TabBar(Bar):
 
     def _health(self, app: "ClusterqApp") -> list[Span]:
         poller = app.queue if app.current_mode == "jobs" else app.cluster
-        if poller.error or poller.seconds_unanswered > _PATIENCE_SECONDS:
+        # The nodes are not read from the Jobs tab, so on leaving it only the queue knows of an outage.
+        is_known_down = app.queue.error and app.queue.age < poller.age
+        if poller.error or is_known_down or poller.seconds_unanswered > _PATIENCE_SECONDS:
             age = f" · data {brief_duration(poller.age)} old" if poller.value else ""
             return [(f" No answer from Slurm{age} ", "bold reverse yellow")]
         if not app.cluster.value:

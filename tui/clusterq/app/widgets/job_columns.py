@@ -19,7 +19,7 @@ def job_columns(queue: Queue, now: float, selected: Set[str], unfolded: Set[str]
         mark = ("✓ ", "bold magenta") if row.key in selected else ("  ", "")
         if row.tasks:
             return [mark, (f"{job.parent_id} {'▾' if row.key in unfolded else '▸'}", "")]
-        return [mark, (f" └ {job.id.partition('_')[2]}" if row.is_task else job.id or "?", "")]
+        return [mark, (f" └ {job.task or 'rest'}" if row.is_task else job.id or "?", "")]
 
     def name(row: JobRow) -> Cell:
         tasks = sum(task_count(task.tracked.job.id) for task in row.tasks)

@@ -78,15 +78,17 @@ class LogView(Widget, can_focus=True):
             self._requests.append(request)
             if self._reading_since is None:
                 self._reading_since = time.monotonic()
-                self.run_worker(self._read(self._pager))
+                # Not called here: a worker that is cancelled before it starts would leave a coroutine unawaited.
+                self.run_worker(self._read)  # type: ignore[arg-type]
 
     def _go_on(self) -> bool:
         since = self._reading_since
         return since is not None and (not self._requests or time.monotonic() - since < _GRACE_SECONDS)
 
-    async def _read(self, pager: Pager) -> None:
+    async def _read(self) -> None:
+        pager = self._pager
         try:
-            while self._requests:
+            while pager and self._requests:
                 requests, self._requests, self._reading_since = self._requests, [], time.monotonic()
                 pager.height = max(self.size.height, 1)
                 pager.wrap_width = self._text_width if self.wrap else None
@@ -101,9 +103,24 @@ class LogView(Widget, can_focus=True):
     def _show(self, page: Page | None, error: ClusterqError | None) -> None:
         was_slow = self.is_slow
         if page != self.page or str(error) != str(self.error) or was_slow:
+            if page and page.marked != (self.page and self.page.marked):
+                self._shift = self._shift_to_match(page)
             self.page, self.error = page, error
             self.redraw()
             self.post_message(self.Changed())
+
+    def _match_column(self, row: Row) -> int:
+        text = row.label + row.line.plain.expandtabs(8)
+        start = (text.lower() if self.highlight.islower() else text).find(self.highlight)
+        return cell_len(text[: max(start, 0)])
+
+    def _shift_to_match(self, page: Page) -> int:
+        column = next((self._match_column(row) for row in page.rows if row.offset == page.marked), 0)
+        return (
+            0
+            if column + cell_len(self.highlight) <= self._text_width
+            else max(column - self._text_width // 2, 0)
+        )
 
     def redraw(self) -> None:
         self._strips = None
@@ -182,8 +199,17 @@ class LogView(Widget, can_focus=True):
         if not page or not page.rows:
             lines = chop_cells(self._why_empty(), self._text_width)
             return [strip_of(fit([(f" {line}", "dim")], self.size.width), base) for line in lines]
-        strips = [strip.apply_style(base) for row in page.rows for strip in self._draw_row(row, page)]
-        return strips[-self.size.height :] if page.following else strips
+        strips: list[Strip] = []
+        match_line = 0
+        for row in page.rows:
+            if row.offset == page.marked and self.wrap:
+                match_line = len(strips) + self._match_column(row) // self._text_width
+            strips += (strip.apply_style(base) for strip in self._draw_row(row, page))
+        height = self.size.height
+        if page.following:
+            return strips[-height:]
+        # A wrapped line may be taller than the screen.
+        return strips[match_line - height // 2 :] if match_line >= height else strips
 
     def _why_empty(self) -> str:
         if not self.page:

@@ -166,7 +166,9 @@ class NodeMap(LineView, can_focus=True):
 
 
 def _cpu_mark(node: Node) -> Span:
-    return MARKS["free" if node.is_wholly_free else "in use" if node.cpus_used else "not available"]
+    if node.is_wholly_free:
+        return MARKS["free"]
+    return MARKS["in use" if node.cpus_used else "not available"]
 
 
 def _merged(spans: list[Span]) -> list[Span]:

@@ -1,5 +1,7 @@
 """What stands beside the form: the script, the verdict of the checks, and the shapes."""
 
+import shlex
+
 from rich.console import Group, RenderableType
 from rich.text import Text
 
@@ -13,6 +15,7 @@ from clusterq.base.units import counted, format_bytes
 from clusterq.plan.model import Plan
 from clusterq.preflight.memory import MemoryEstimate
 from clusterq.preflight.shapes import Shape
+from clusterq.slurm.arrays import task_ranges
 from clusterq.slurm.jobs import Job
 
 _WORST_FIRST = ("error", "warning", "note")
@@ -80,17 +83,23 @@ def _size(plan: Plan) -> str:
 
 def submission_view(checked: Checked, instead_of: Job | None) -> RenderableType:
     plan, job = checked.draft.plan, checked.draft.plan.quantize
+    array = plan.resources.array
     summary = facts(
         [
             ("Model", job and job.model),
             ("Recipe", job and job.recipe),
             ("Export", job and job.export_dir),
-            ("Command", " ".join(plan.command)),
+            ("Command", shlex.join(plan.command)),
             ("Size", _size(plan)),
+            (
+                "Array",
+                array and f"{counted(sum(map(len, task_ranges(array))), 'task')} of that size: {array}",
+            ),
+            ("Waits for", plan.resources.dependency),
             ("Time limit", plan.resources.time),
             ("Account", plan.resources.account),
             ("Memory", checked.memory and f"about {format_bytes(checked.memory.total)} a rank"),
-            ("Replaces", instead_of and Text(f"job {instead_of.parent_id}, which is cancelled", "yellow")),
+            ("Replaces", instead_of and Text(f"job {instead_of.id}, which is then cancelled", "yellow")),
         ]
     )
     return Group(summary, "", findings_view(checked.findings)) if checked.findings else summary

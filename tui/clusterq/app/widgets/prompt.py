@@ -89,6 +89,11 @@ class Prompt(VerticalGroup):
             await self._answer(self._first_value)
         self.close()
 
+    def on_descendant_blur(self) -> None:
+        """Tab or a click has gone elsewhere, and keys would act there while this hides the footer."""
+        if self.app.app_focus and self.screen.is_current and self.screen.focused is not self._input:
+            self.remove()
+
     def close(self) -> None:
         if self._input.has_focus:
             self.screen.set_focus(self._came_from)
