@@ -3,7 +3,7 @@
 import pytest
 
 from clusterq.actions.planning import Planner
-from support.cluster import clusterq, daemon, slurm
+from support.cluster import clusterq, clusterq_json, daemon, slurm
 from support.plans import headers_only_model
 
 MODEL = ["--model=model", "--dataset=builtin", "--device=cpu"]
@@ -93,3 +93,12 @@ def test_listing_jobs_imports_nothing_heavy(sandbox):
     imported = {line.split("|")[-1].strip() for line in said.splitlines()}
     assert "clusterq.runs.tracking" in imported
     assert imported & {"torch", "textual", "huggingface_hub"} == set()
+
+
+def test_an_mpi_plugin_that_srun_lacks(sandbox):
+    def warnings(name):
+        result = clusterq_json("submit", "--launcher=srun", f"--mpi={name}", "--dry-run", "--", "true")
+        return [finding["fix"] for finding in result["findings"] if finding["rule"] == "mpi"]
+
+    assert "pmi2" in warnings("pmi3")[0]
+    assert warnings("pmi2") == []

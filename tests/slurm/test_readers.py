@@ -45,7 +45,16 @@ def assert_contract(cluster):
 
 
 def assert_jobs(listed):
-    running, waiting, *by_job_or_task = sorted(listed, key=lambda job: int(job.raw_id))
+    failed, killed, running, waiting, *by_job_or_task = sorted(listed, key=lambda job: int(job.raw_id))
+    assert [(job.exit_status, job.exit_signal) for job in (failed, killed)] == [(3, 0), (0, 11)]
+    assert (failed.state, failed.reason, failed.partition, failed.nodes) == (
+        "FAILED",
+        "NonZeroExitCode",
+        "gpu",
+        1,
+    )
+    assert failed.started <= failed.ended
+    assert (failed.workdir, failed.stdout) == ("/tmp", "/dev/null")
     assert [job.gpus for job in by_job_or_task] == [3, 2]
     assert (running.name, running.state, running.nodelist, running.gpus) == (ODD_NAME, "RUNNING", "a100-1", 3)
     assert (running.time_limit, running.exit_status, running.ended) == (600, None, None)
@@ -56,6 +65,8 @@ def assert_jobs(listed):
 @pytest.fixture
 def busy_cluster(own_sandbox):
     sbatch = ("sbatch", "--parsable", "--chdir=/tmp", "--output=/dev/null", "--wrap=sleep 600", "-t10")
+    for ending in [slurm(*sbatch, f"--wrap={shell}") for shell in ("exit 3", "kill -SEGV $$")]:
+        wait_for_state(ending, "FAILED")
     job = slurm(*sbatch, "-pall", "--gres=gpu:a100:3", "-c2", "--mem=3000", f"-J{ODD_NAME}")
     slurm(*sbatch, "--hold", "--array=0-3,8%2")
     slurm(*sbatch, "--hold", "--gpus=3")

@@ -69,7 +69,7 @@ def check_cluster(plan: Plan, cluster: Cluster, entitlements: Entitlements | Non
     partitions = cluster.partitions_named(plan.resources.partition)
     if entitlements and len(partitions) == 1:
         findings += account.check_account(plan.resources, partitions[0], entitlements)
-    findings += runtime.check_pyxis(plan)
+    findings += [*runtime.check_pyxis(plan), *runtime.check_mpi(plan)]
     if not errors_in(findings):
         try:
             cached_start(plan)

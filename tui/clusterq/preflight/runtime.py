@@ -15,7 +15,7 @@ from clusterq.plan.paths import is_local
 from clusterq.plan.payload import MODULES
 from clusterq.plan.script.container import derived_mounts
 from clusterq.plan.script.packages import packages_root
-from clusterq.slurm.sbatch import has_pyxis
+from clusterq.slurm.sbatch import has_pyxis, mpi_plugins
 
 _REGISTRY_IMAGE = re.compile(
     r"(\w[\w+-]*://)?([^@\s/]+@)?([\w.:-]+#)?\w[\w./:-]*(@sha256:[0-9a-f]{64})?", re.ASCII
@@ -142,3 +142,10 @@ def check_pyxis(plan: Plan) -> Iterator[Finding]:
         yield Finding(
             "runtime-missing", "error", "This cluster's srun has no pyxis to run the image with.", fix
         )
+
+
+def check_mpi(plan: Plan) -> Iterator[Finding]:
+    """Only a warning: the nodes may have plugins that the login node lacks."""
+    if plan.launch.mpi and (known := mpi_plugins()) and plan.launch.mpi not in known:
+        message = f"This machine's srun has no MPI plugin {plan.launch.mpi}."
+        yield Finding("mpi", "warning", message, f"Choose one with --mpi: {', '.join(known)}.")

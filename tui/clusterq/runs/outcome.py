@@ -92,7 +92,8 @@ def _ends_on_file(run: Run, blank: Job) -> dict[str, Job]:
             continue
         own_word = ends.get(job_id, blank).ended or 0
         if own_word <= (end["ended"] or 0) + _SAME_ATTEMPT_SECONDS:
-            ends[job_id] = blank._replace(id=job_id, **{key: end[key] for key in _REMEMBERED if key in end})
+            told = {key: end[key] for key in _REMEMBERED if end.get(key) is not None}
+            ends[job_id] = ends.get(job_id, blank)._replace(id=job_id, **told)
     return ends
 
 

@@ -111,7 +111,7 @@ def _queued_job(row: list[str]) -> Job:
     per_node, per_job, per_task, tasks = row[12:16]
     submitted, started, ended, account, qos, workdir, stdout, stderr, command, exit_code = row[16:]
     node_count = _number(nodes.partition("-")[0]) or 0
-    exit_status, exit_signal = _ending(_number(exit_code) if state in ENDED_STATES else None)
+    exit_status, exit_signal = _ending(state, exit_code)
     if not job_id.isdecimal():
         # Some releases print a plain job's default log for a task or a component, whose default is another.
         stdout, stderr = (
@@ -148,12 +148,15 @@ def _queued_job(row: list[str]) -> Job:
     )
 
 
-def _ending(wait_status: int | None) -> tuple[int | None, int | None]:
-    """The exit status and the signal."""
-    if wait_status is None:
+def _ending(state: str, exit_code: str) -> tuple[int | None, int | None]:
+    """The exit status and the signal, from `3:0` or, as the squeue of 22.05 has it, from a wait status."""
+    status, colon, signal = exit_code.partition(":")
+    if state not in ENDED_STATES or not status.isdecimal():
         return None, None
-    signal = wait_status & 0x7F
-    return (0 if signal else wait_status >> 8 & 0xFF), signal
+    if colon:
+        return int(status), _number(signal)
+    killed_by = int(status) & 0x7F
+    return (0 if killed_by else int(status) >> 8 & 0xFF), killed_by
 
 
 def list_history(*, user: str | None = None, job_id: str | None = None, days: int = 7) -> list[Job]:
@@ -179,7 +182,7 @@ def _accounted_job(row: list[str]) -> Job:
     job_id, raw_id, name, user, partition, state, elapsed, limit, nodes, nodelist, tres = row[:11]
     submitted, started, ended, account, qos, workdir, exit_code, _cluster = row[11:]
     state = state.partition(" ")[0]  # "CANCELLED by 1234"
-    status, _, signal = exit_code.partition(":") if state in ENDED_STATES else ("", "", "")
+    exit_status, exit_signal = _ending(state, exit_code)
     return Job(
         id=job_id,
         raw_id=raw_id,
@@ -198,8 +201,8 @@ def _accounted_job(row: list[str]) -> Job:
         account=account,
         qos=qos,
         workdir=workdir,
-        exit_status=_number(status),
-        exit_signal=_number(signal),
+        exit_status=exit_status,
+        exit_signal=exit_signal,
     )
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from clusterq.base.errors import SlurmUnreachable
 from clusterq.slurm import commands
+from clusterq.slurm.commands import SlurmRefused
 
 _HOW_TO_CONNECT = ("SLURM_CLUSTERS", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
 
@@ -58,3 +59,14 @@ def estimate_start(
 
 def has_pyxis() -> bool:
     return "--container-image" in commands.run("srun", "--help").stdout
+
+
+def mpi_plugins() -> list[str]:
+    """What srun's --mpi takes. Empty if srun does not say."""
+    try:
+        listing = commands.run("srun", "--mpi=list")
+    except SlurmRefused:
+        return []
+    # Old releases write it to stderr, with a prefix on each line.
+    names = re.findall(r"(?m)^(?:srun: |\t)(\w+)$|\b(pmix_v\d+)", listing.stdout + listing.stderr)
+    return [plain or version for plain, version in names]
