@@ -72,7 +72,8 @@ def accounted(own_sandbox, tmp_path):
         )
     wait_until(lambda: succeeds("sacctmgr", "-i", "add", "cluster", "sandbox"))
     with controller_stopped(own_sandbox):
-        pass
+        # Newer releases keep an id there, and the database has given the cluster another.
+        (own_sandbox.folder / "state/clustername").unlink()
     for command in (
         "add account vision,speech",
         "add qos short MaxWall=30 MaxTRES=gres/gpu=2",
@@ -140,7 +141,7 @@ def far_cluster(accounted, own_sandbox, tmp_path):
         slurm("sacctmgr", "-i", "add", *command.split())
     controller = daemon(own_sandbox, "slurmctld")
     environ = controller.environ() | {"SLURM_CONF": str(tmp_path / "far.conf")}
-    subprocess.run([controller.exe(), "-f", tmp_path / "far.conf"], env=environ, check=True)
+    subprocess.run([controller.cmdline()[0], "-f", tmp_path / "far.conf"], env=environ, check=True)
     wait_until(lambda: succeeds("sinfo", "--clusters=far"))
 
 
