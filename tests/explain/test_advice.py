@@ -2,15 +2,19 @@
 
 import pytest
 
+from clusterq.actions.why import resubmit_line
 from clusterq.explain.diagnosis import Diagnosis
+from clusterq.explain.failure import diagnose_text
 from clusterq.explain.pending import explain_pending, explain_reason
 from clusterq.explain.ranks import explain_silence, first_error
 from clusterq.explain.remedies import remedy_for
 from clusterq.plan.model import Plan
 from clusterq.runs.events import RankStatus
-from clusterq.slurm.accounting import Association, Entitlements, JobLimits, Qos
+from clusterq.runs.tracking import TrackedJob
+from clusterq.slurm.accounting import Association, Entitlements, Qos
 from clusterq.slurm.cluster import Cluster, Node, Partition
 from clusterq.slurm.jobs import Job
+from clusterq_ptq.runtime.process import _explain
 
 CLUSTER = Cluster(
     tuple(Node(name, ("IDLE",), ("gpu",), 8, 0, 60_000, 0, ()) for name in ("n1", "n2", "n3")),
@@ -43,8 +47,8 @@ def test_reasons(reason, kind, will_start, words):
 
 
 def test_the_qos_that_limits_is_named():
-    association = Association("lab", "", ("short",), "short", JobLimits())
-    entitlements = Entitlements("lab", (association,), {"short": Qos(JobLimits(seconds=3600), ())})
+    association = Association("lab", "", ("short",), "short", {})
+    entitlements = Entitlements("lab", (association,), {"short": Qos({("job", "seconds"): 3600}, ())})
     job = Job(
         "9", "9", "j", "u", "gpu", "PENDING", "QOSMaxWallDurationPerJobLimit", time_limit=7200, qos="short"
     )
@@ -110,3 +114,21 @@ def test_remedies_stay_within_what_the_cluster_has(cure, plan, changes):
     found = Diagnosis("any", "", host="n2", cure=cure)
     remedy = remedy_for(found, Plan.model_validate({"command": ["t.py"]} | plan), CLUSTER, None)
     assert (remedy and remedy.changes) == changes
+
+
+@pytest.mark.parametrize(
+    ("phase", "flags"),
+    [
+        ("load", "--nodes=2"),
+        ("calibrate", "--batch-size=2"),
+        ("evaluate", "--no-eval"),
+        ("verify", "--no-eval --no-verify"),
+    ],
+)
+def test_the_remedy_for_the_payloads_memory_follows_its_phase(phase, flags):
+    found = diagnose_text(
+        f"clusterq_ptq: error: {_explain(RuntimeError('CUDA out of memory. Tried'), phase)}"
+    )
+    remedy = remedy_for(found, Plan.model_validate({"quantize": {"model": "m"}}), CLUSTER, None)
+    ended = TrackedJob(Job("7", "7", "ptq", "me", "gpu", "FAILED"), None, "run")
+    assert (found.kind, resubmit_line(ended, remedy)) == ("cuda-oom", f"clusterq resubmit 7 {flags}")

@@ -53,6 +53,7 @@ WORDINGS = {
         "srun: error: SLURM_CPUS_PER_TASK=4 conflicts with SLURM_TRES_PER_TASK=cpu=2",
     ],
     "nccl-interface": [
+        "clusterq: error: rank 2 on n2 cannot reach the others over gloo: timed out. Set GLOO_SOCKET_IFNAME",
         "n1:7:7 [0] bootstrap.cc:45 NCCL WARN Bootstrap : no socket interface found",
         "n1:7:9 [0] include/socket.h:360 WARN Call to connect failed : Connection timed out",
         "socketStartConnect: Connect to 172.17.0.1<40001> failed : Software caused connection abort",

@@ -97,14 +97,23 @@ def test_the_job_gets_its_share_and_counts_gpus_in_the_step(own_sandbox):
 
 
 def test_the_printed_script_runs_without_clusterq_and_follows_sbatch(sandbox, tmp_path):
-    script = clusterq(
-        "submit", "-N1", "--launcher=srun", "--ntasks-per-node=3", "--dry-run", "--", PROBE
-    ).stdout
+    (prolog := tmp_path / "prolog").write_text("#!/bin/sh\necho print Welcome to job $SLURM_JOB_ID\n")
+    prolog.chmod(0o755)
+    flags = (
+        "-N1",
+        "--launcher=srun",
+        "--ntasks-per-node=3",
+        f"--env=SLURM_TASK_PROLOG={prolog}",
+        "--chdir=/",
+    )
+    script = clusterq("submit", *flags, "--dry-run", "--", PROBE).stdout
     assert slurm("squeue", "--noheader") == ""
     (tmp_path / "job.sbatch").write_text(script)
-    job_id = slurm("sbatch", "--parsable", "-N2", "job.sbatch")
+    job_id = slurm("sbatch", "--parsable", "-N2", "job.sbatch", "relative")
     assert wait_for_state(job_id, "COMPLETED", "FAILED") == "COMPLETED"
-    assert [rank["env"]["WORLD_SIZE"] for rank in seen_by_ranks(tmp_path / f"clusterq-{job_id}")] == ["6"] * 6
+    seen = [(rank["env"]["WORLD_SIZE"], rank["env"]["MASTER_ADDR"][:4]) for rank in seen_by_ranks("relative")]
+    assert seen == [("6", "127.")] * 6
+    assert (tmp_path / "relative/exit.json").exists()
 
 
 def test_jobs_get_ports_of_their_own_and_skip_one_in_use(sandbox):

@@ -18,6 +18,7 @@ from support.plans import cluster, draft, node
         ({"resources.directives": ["--mem-per-gpu=9G", "--cpus-per-gpu=2"]}, cluster(), None, None),
         ({}, cluster(node(), node("small", cpus=32, memory_mib=800000)), 4, "64000M"),
         ({"resources.gpu_type": "h100"}, cluster(node(), node("other", "gpu:t4:8", cpus=8)), 8, "64000M"),
+        ({"resources.gpu_type": "t4"}, cluster(node(gres="gpu:a100:7,gpu:t4:1")), 8, "64000M"),
         ({}, cluster(node(cpus=72, threads_per_core=2)), 8, "64000M"),
         ({}, cluster(max_memory_per_cpu_mib=2000), 8, "16000M"),
         (
@@ -47,6 +48,17 @@ def test_four_hours_capped_by_the_partition(limit, expected):
 )
 def test_a_job_gets_the_nodes_that_it_names(given, nodes):
     assert draft({"resources": given}, cluster()).plan.resources.nodes == nodes
+
+
+def test_without_a_default_partition_one_that_allows_the_time_is_chosen():
+    site = Cluster(
+        (node(partitions=("debug", "gpu")),), (Partition("debug", max_seconds=1800), Partition("gpu"))
+    )
+    assert draft({"resources.time": "8:00:00"}, site).plan.resources.partition == "gpu"
+
+
+def test_a_log_may_be_in_the_home_folder():
+    assert draft({"resources.output": "~/%j.out"}).plan.resources.output == f"{Path.home()}/%j.out"
 
 
 def test_a_gpu_job_leaves_a_default_partition_without_gpus():

@@ -132,6 +132,8 @@ def test_a_folder_on_the_login_nodes_own_disk():
         ("time-limit", cluster(max_seconds=3600), {"time": "UNLIMITED"}, {"time": ""}),
         ("node-count", cluster(max_nodes=2), {"nodes": 3}, {"nodes": 2}),
         ("node-count", cluster(max_nodes=2), {"nodelist": "n[1-3]"}, {"nodelist": "n[1-2]"}),
+        ("memory", cluster(max_memory_per_cpu_mib=2000), {"mem": "200G"}, {"mem": "128000M"}),
+        ("memory", cluster(max_memory_per_cpu_mib=2000), {"mem": "0"}, {"mem": ""}),
         ("node-count", cluster(), {"nodes": 5}, {"nodes": 4}),
         ("nodes-down", cluster(node(), node("n2", state=("DOWN",))), {"nodes": 2}, {"nodes": 1}),
         ("gpu-count", cluster(), {"gpus_per_node": 9}, {"gpus_per_node": 8}),
@@ -174,6 +176,11 @@ def test_a_partition_that_is_not_up():
         ("qos-limit", {"qos": "short", "time": "31"}, {"time": "30"}),
         ("qos-limit", {"qos": "short", "nodes": 2, "gpus_per_node": 2}, {"gpus_per_node": 1}),
         ("qos-limit", {"account": "speech", "nodes": 2}, {"nodes": 1}),
+        ("qos-limit", {"qos": "small", "cpus_per_task": 5}, {"cpus_per_task": 4}),
+        ("qos-limit", {"qos": "small", "mem": "9G"}, {"mem": "8G"}),
+        ("qos-limit", {"qos": "small", "gpus_per_node": "h100:2"}, {"gpus_per_node": "a100:2"}),
+        ("qos-limit", {"qos": "small", "gpus_per_node": 3}, {"gpus_per_node": 2}),
+        ("qos-limit", {"qos": "small", "nodes": 4}, {"nodes": 3}),
     ],
 )
 def test_account_rules(rule, faulty, mend):
@@ -182,7 +189,7 @@ def test_account_rules(rule, faulty, mend):
 
     def check(resources):
         return check_account(
-            draft(base={"resources": {"time": "10"} | resources}).plan.resources,
+            draft(base={"resources": {"time": "10"} | resources}).plan,
             Partition("gpu"),
             entitlements,
         )

@@ -36,6 +36,11 @@ def test_jobs_that_stand_aside_do_not_delay_a_start_on_free_gpus(sandbox):
     shape = clusterq_json("fit", "--gpus=1", "-pgpu", "-t11")["shapes"][0]
     assert shape["free_now"]
     assert shape["start"] < time.time() + 120
+    # Its GPUs are free too, but the memory beside them is not.
+    wait_for_state(slurm("sbatch", "--parsable", "-N2", "--mem=60000", "-t60", "--wrap=sleep 600"), "RUNNING")
+    shape = clusterq_json("fit", "--gpus=1", "-pgpu", "-t12")["shapes"][0]
+    assert not shape["free_now"]
+    assert shape["start"] > time.time() + 3000
 
 
 def test_a_model_gets_the_fewest_gpus_that_hold_it(sandbox, tmp_path):

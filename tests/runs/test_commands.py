@@ -101,15 +101,18 @@ def test_an_array_is_followed_explained_and_rerun_by_task(sandbox):
     assert all(f"task {task}" in followed.stdout for task in range(3))
     assert "1 FAILED, 2 COMPLETED" in followed.stderr
     assert listed(f"{array}_1")["run_dir"] == job["run_dir"]
-    assert "#SBATCH --array=1\n" in clusterq("resubmit", f"{array}_1", "--dry-run").stdout
+    own_id = job_field(f"{array}_1", "JobID")
+    assert "#SBATCH --array=1\n" in clusterq("resubmit", own_id, "--dry-run").stdout
+    assert "task 0" not in clusterq("logs", "-f", f"{array}_[1-2]").stdout
 
 
 def test_cancel_takes_just_the_tasks_named_or_a_whole_run(sandbox):
     job = submit_shell("true", "--array=0-4", "--directive=--hold")
     clusterq("cancel", f"{job['job_id']}_[1-3]")
     assert slurm("squeue", "--noheader", "--array", "--format=%K").split() == ["0", "4"]
-    results = clusterq_json("cancel", "42", job["run_dir"], status=2)
-    assert [result["cancelled"] for result in results] == [False, True]
+    absent = f"{job['job_id']}_[50-60]"
+    results = clusterq_json("cancel", absent, job["run_dir"], status=2)
+    assert results == [{"job_id": absent, "cancelled": False}, {"job_id": job["job_id"], "cancelled": True}]
     assert slurm("squeue", "--noheader") == ""
 
 

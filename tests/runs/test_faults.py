@@ -15,6 +15,9 @@ import pytest
 
 from clusterq.actions.planning import Planner
 from clusterq.base.errors import Interrupted, SlurmUnreachable
+from clusterq.runs.outcome import remember
+from clusterq.runs.record import Run
+from clusterq.slurm.jobs import list_jobs
 from support.cluster import (
     CLUSTERQ,
     clusterq,
@@ -94,6 +97,26 @@ def test_a_submit_that_gets_no_answer_is_found_again_and_exists_once(own_sandbox
     job_id = wait_until(lambda: slurm("squeue", "--noheader", "--format=%i"))
     (job,) = clusterq_json("jobs")
     assert job["job_id"] == json.loads(Path(job["run_dir"], "run.json").read_text())["job_id"] == job_id
+
+
+def test_what_slurm_has_forgotten_of_a_running_array_comes_from_its_run(sandbox):
+    job = submit_shell("true", "--array=0-2", "--directive=--hold")
+    array, run = job["job_id"], Run.load(Path(job["run_dir"]))
+    (waiting,) = list_jobs(job_id=array)
+    slurm("scancel", f"{array}_[0-1]")
+    for task, status in ((0, 0), (1, 3)):
+        remember(run, [waiting._replace(id=f"{array}_{task}", state="FAILED", ended=100)])
+        # The first has been requeued since, and completed.
+        record = {"format": 1, "job_id": str(task), "status": status, "time": 110}
+        (run.folder / f"exit-{task}.json").write_text(json.dumps(record))
+    states = {job["job_id"]: job["state"] for job in clusterq_json("jobs") if job["run_dir"]}
+    assert states == {f"{array}_0": "COMPLETED", f"{array}_1": "FAILED", f"{array}_[2]": "PENDING"}
+
+
+def test_a_run_whose_id_is_now_another_jobs_opens_by_its_folder(sandbox):
+    job = submit_shell("echo mine", "--follow")
+    edit_record(job, job_id=slurm("sbatch", "--parsable", "--hold", "--wrap=true"))
+    assert "mine" in clusterq("logs", job["run_dir"]).stdout
 
 
 def test_ctrl_c_during_a_submit_says_that_the_job_may_exist(own_sandbox):

@@ -1,9 +1,11 @@
+import re
+import subprocess
 import time
 import tomllib
 from contextlib import suppress
 
 import pytest
-from hypothesis import HealthCheck, Phase, assume, given, settings
+from hypothesis import HealthCheck, Phase, assume, example, given, settings
 from hypothesis import strategies as st
 
 from clusterq.base.errors import BadInput
@@ -14,6 +16,8 @@ from clusterq.plan.profile import Profile
 from clusterq.plan.script.directives import directive_lines
 from clusterq.plan.storage import to_toml
 from clusterq.plan.template_catalogue import read_template, template_paths
+from clusterq.sbatch.script import Script
+from clusterq.sbatch.source import parse_source
 from sbatch.samples import HEADER, SAMPLES, alarms, findings, imported
 from support.plans import cluster
 
@@ -22,7 +26,7 @@ seeded = settings(
     database=None,
     deadline=None,
     max_examples=120,
-    phases=[Phase.generate],
+    phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 
@@ -162,3 +166,20 @@ def test_an_edit_to_a_rendered_script_is_not_lost():
     values, remarks = imported(f"{script}cp result /archive\n")
     assert "cp result /archive" in values["body"]
     assert "The body is kept" in remarks
+
+
+PIECES = r"""$D ${D} $S ${S} "$S" $E "$E" ${D:-x} $1 "${A[@]}" ${A[0]} a 7 / - _ . : , + @ % # é --x= 'q r' '$D' "a$D/b" \$D"""
+PIECES = [*re.findall(r"'[^']*'|\S+", PIECES), "\\ ", '""']
+USES = ["show x{}", 'V={}\nshow "$V"', "export V={}\nshow $V", 'L=(x{})\nshow "${{L[@]}}"']
+
+
+@seeded
+@given(st.lists(st.sampled_from(PIECES), min_size=2, max_size=6), st.sampled_from(USES))
+@example(["$D", "/run-", "$S", "-", "$1", ".json"], USES[2])
+def test_words_that_are_known_expand_as_in_bash(pieces, use):
+    text = f'#!/bin/bash\nD=d; S="s t"; E=; A=(p "q r")\nf() {{\n{use.format("".join(pieces))}\n}}\nf one\n'
+    trace = Script(parse_source(text.encode())).trace
+    assume(not trace.holes and not trace.unclear_line)
+    show = """show() { for word; do printf '%s\\0' "$word"; done; }\n"""
+    printed = subprocess.run(["bash", "-c", show + text], capture_output=True, text=True, env={}).stdout
+    assert [command.arguments for command in trace.commands if command.words] == [printed.split("\0")[:-1]]

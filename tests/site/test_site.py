@@ -27,3 +27,13 @@ def test_a_printed_template_is_a_plan(tmp_path):
     (tmp_path / "plan.toml").write_text(clusterq("templates", "comm-test").stdout)
     assert "clusterq_ptq.comm_test" in clusterq("submit", tmp_path / "plan.toml", "--dry-run").stdout
     assert "Did you mean swift-grpo" in clusterq("templates", "swift", status=2).stderr
+
+
+def test_init_builds_on_the_machines_profile(sandbox, private_home):
+    (private_home / "machine/clusterq/sites").mkdir(parents=True)
+    (private_home / "machine/clusterq/sites/default.toml").write_text(
+        '[resources]\npartition = "all"\ntime = "7"'
+    )
+    clusterq("init")
+    resources = clusterq_json("submit", "--dry-run", "--", "true")["plan"]["resources"]
+    assert (resources["partition"], resources["time"]) == ("all", "7")

@@ -67,7 +67,7 @@ def accounted(own_sandbox, tmp_path):
     with Path(os.environ["SLURM_CONF"]).open("a") as file:
         file.write(
             f"AccountingStorageType=accounting_storage/slurmdbd\nAccountingStorageHost={address}\n"
-            f"AccountingStoragePort={port}\nAccountingStoragePass={munge}\nAccountingStorageTRES=gres/gpu\n"
+            f"AccountingStoragePort={port}\nAccountingStoragePass={munge}\nAccountingStorageTRES=gres/gpu,gres/gpu:h100\n"
             "AccountingStorageEnforce=associations,limits,qos\nPrivateData=jobs\nMinJobAge=2\n"
         )
     wait_until(lambda: succeeds("sacctmgr", "-i", "add", "cluster", "sandbox"))
@@ -77,7 +77,8 @@ def accounted(own_sandbox, tmp_path):
     for command in (
         "add account vision,speech",
         "add qos short MaxWall=30 MaxTRES=gres/gpu=2",
-        f"add user {user} account=vision qos=normal,short",
+        "add qos small MaxTRES=cpu=4,mem=8G,gres/gpu:h100=1 MaxTRESPerNode=gres/gpu=2 GrpTRES=gres/gpu=3",
+        f"add user {user} account=vision qos=normal,short,small",
         f"add user {user} account=speech MaxTRES=node=1",
         f"modify user {user} set DefaultAccount=vision",
     ):
@@ -98,6 +99,10 @@ def test_limits_are_checked_and_history_comes_from_sacct(accounted):
     )
     assert 'account = "vision"' in clusterq("init", "--dry-run").stdout
 
+    assert "QOS short" in clusterq("submit", "-qshort", "-t60", "-pgpu,all", "--", "true", status=1).stderr
+    within_limits = submit_shell("true", "-qsmall", "--follow")
+    assert within_limits["state"] == "COMPLETED"
+
     ours = submit_shell("echo ours; exit 3", "-qshort")
     assert job_field(ours["job_id"], "TimeLimit") == "30:00"
     theirs = slurm("sbatch", "--parsable", "-Ja|b", "--gres=gpu:2", "--wrap=echo theirs")
@@ -110,7 +115,7 @@ def test_limits_are_checked_and_history_comes_from_sacct(accounted):
         "nodelist": "h100-1",
     }.items() <= listed[ours["job_id"]].items()
     assert {"state": "COMPLETED", "name": "a|b", "gpus": 2}.items() <= listed[theirs].items()
-    assert len(listed) == 2
+    assert len(listed) == 3
     assert clusterq("logs", theirs).stdout == "theirs\n"
 
 

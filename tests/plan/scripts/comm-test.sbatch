@@ -14,6 +14,7 @@
 set -euo pipefail
 
 export CLUSTERQ_RUN_DIR=${1:-$PWD/clusterq-$SLURM_JOB_ID}
+[[ $CLUSTERQ_RUN_DIR == /* ]] || CLUSTERQ_RUN_DIR=$PWD/$CLUSTERQ_RUN_DIR
 set --
 mkdir -p "$CLUSTERQ_RUN_DIR"
 
@@ -46,8 +47,9 @@ mkdir -p "$CLUSTERQ_RUN_DIR/payload"
 [[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_ptq ]] || cp -r /installed/clusterq_ptq "$CLUSTERQ_RUN_DIR/payload/"
 export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload${PYTHONPATH:+:$PYTHONPATH}
 
-# Slurm may number tasks by their place in the network, so ask them where they are.
-CLUSTERQ_NODES=$(srun --label --export=ALL printenv SLURMD_NODENAME | sort -n | sed 's/.* //')
+# Slurm may number tasks by their place in the network, so ask them where they are. A site's prolog may print too.
+CLUSTERQ_NODES=$(srun --export=ALL sh -c 'echo "task $SLURM_PROCID on $SLURMD_NODENAME"' |
+    sort -nk2 | sed -n 's/^task [0-9]* on //p')
 head_node=${CLUSTERQ_NODES%%$'\n'*}
 # Node names do not resolve at every site. Where Slurm does not tell the address either, the name has to do.
 MASTER_ADDR=$(scontrol show node "$head_node" | sed -n 's/^ *NodeAddr=\([^ ]*\).*/\1/p') || true

@@ -14,6 +14,7 @@
 set -euo pipefail
 
 export CLUSTERQ_RUN_DIR=${1:-$PWD/clusterq-$SLURM_JOB_ID}
+[[ $CLUSTERQ_RUN_DIR == /* ]] || CLUSTERQ_RUN_DIR=$PWD/$CLUSTERQ_RUN_DIR
 set --
 mkdir -p "$CLUSTERQ_RUN_DIR"
 
@@ -36,8 +37,9 @@ export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}
 export HF_HOME=/cache
 export HF_HUB_CACHE=$HF_HOME/hub
 
-# Slurm may number tasks by their place in the network, so ask them where they are.
-CLUSTERQ_NODES=$(srun --label --export=ALL printenv SLURMD_NODENAME | sort -n | sed 's/.* //')
+# Slurm may number tasks by their place in the network, so ask them where they are. A site's prolog may print too.
+CLUSTERQ_NODES=$(srun --export=ALL sh -c 'echo "task $SLURM_PROCID on $SLURMD_NODENAME"' |
+    sort -nk2 | sed -n 's/^task [0-9]* on //p')
 head_node=${CLUSTERQ_NODES%%$'\n'*}
 # Node names do not resolve at every site. Where Slurm does not tell the address either, the name has to do.
 MASTER_ADDR=$(scontrol show node "$head_node" | sed -n 's/^ *NodeAddr=\([^ ]*\).*/\1/p') || true

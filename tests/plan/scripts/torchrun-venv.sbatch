@@ -14,6 +14,7 @@
 set -euo pipefail
 
 export CLUSTERQ_RUN_DIR=${1:-$PWD/clusterq-$SLURM_JOB_ID}
+[[ $CLUSTERQ_RUN_DIR == /* ]] || CLUSTERQ_RUN_DIR=$PWD/$CLUSTERQ_RUN_DIR
 set --
 mkdir -p "$CLUSTERQ_RUN_DIR"
 

@@ -44,6 +44,9 @@ def fetch_model(model: str, runtime: Runtime) -> Path:
         raise BadInput(
             f"{model} lacks config.json or safetensors weights.", "Choose a transformers checkpoint."
         )
+    # Mistral's repositories hold the weights twice, and transformers reads the copy under its own names.
+    if any(re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name) for name in names):
+        names = [name for name in names if not name.startswith("consolidated")]
     return _download(model, "model", names, runtime)
 
 

@@ -53,7 +53,7 @@ _HELP_WITHOUT_A_FLAG = {
     "command": "Your program and its arguments, as in a shell. It is started once for each rank.",
     "body": "Shell that does its own launching. It goes under the directives as it stands.",
     "description": "A note on what the plan is for.",
-    "comm_test.device": "cuda tests NCCL, and cpu tests gloo.",
+    "comm_test.device": "cuda tests NCCL and gloo, and cpu only gloo.",
     "comm_test.timeout": "Seconds to wait for every rank.",
     "resources.gpu_request": "How this site wants GPUs asked for.",
     "runtime.path": "Folders to put first on PATH.",

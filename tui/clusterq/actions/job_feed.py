@@ -7,7 +7,7 @@ from itertools import islice
 
 from clusterq.actions.job_list import JobRow, rows_of
 from clusterq.runs.store import iter_runs
-from clusterq.runs.tracking import HISTORY_DAYS, TrackedJob, cluster_name, join
+from clusterq.runs.tracking import HISTORY_DAYS, TrackedJob, cluster_name, join, with_forgotten_tasks
 from clusterq.slurm import commands
 from clusterq.slurm.jobs import ENDED_STATES, Job, current_user, list_history, list_jobs
 
@@ -72,7 +72,7 @@ class JobFeed:
         since = time.time() - HISTORY_DAYS * 86400
         oldest = min([since, *(job.submitted - 3600 for job in own.values() if job.submitted)])
         runs = [run for run in iter_runs(max(oldest, 0)) if run.cluster == cluster_name()]
-        joined = join(queued, self._history({run.job_id for run in runs}), runs)
+        joined = with_forgotten_tasks(join(queued, self._history({run.job_id for run in runs}), runs))
         rows = rows_of(item for item in joined if item.source != "run" or not _is_on_its_way(item, asked))
         ended = []
         for row in rows:
@@ -95,6 +95,8 @@ class JobFeed:
     def _history(self, with_run: set[str | None]) -> list[Job]:
         """Seen endings first; then accounting; last, jobs that left unseen and have no run to speak for them."""
         seen = [job for job in self._gone.values() if job.state != "UNKNOWN"]
-        unseen = [job for job in self._gone.values() if job.state == "UNKNOWN" and job.id not in with_run]
+        unseen = [
+            job for job in self._gone.values() if job.state == "UNKNOWN" and job.parent_id not in with_run
+        ]
         # Accounting is read seldom, so its word that a job still runs is stale.
         return [*seen, *(job for job in self._accounted if job.has_ended), *unseen]

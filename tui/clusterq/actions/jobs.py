@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
-from clusterq.runs.lookup import find_job, refresh
+from clusterq.runs.lookup import find_job, id_meant, refresh
 from clusterq.runs.tracking import TrackedJob
 from clusterq.slurm.arrays import task_count
-from clusterq.slurm.jobs import JOB_ID, control
+from clusterq.slurm.jobs import Job, control
 
 _JSON_FIELDS = """
 name user partition state reason nodes nodelist gpus elapsed time_limit submitted started ended exit_status
@@ -37,17 +37,16 @@ def tally(parts: list[TrackedJob]) -> str:
     return f"Of its {states.total()} tasks: {counts}." if states.total() > 1 else ""
 
 
-def cancel(reference: str) -> TrackedJob:
-    """The job as it was. One that had already ended is left alone."""
+def cancel(reference: str) -> Job:
+    """The job as it was, under the id that was meant. One that had already ended is left alone."""
     tracked = find_job(reference)
+    job_id = id_meant(reference, tracked)
     if not tracked.job.has_ended:
-        # An id means just what it says. A run directory means its whole job, with every task of an array.
-        job_id = reference if JOB_ID.fullmatch(reference) else tracked.job.parent_id
         control("cancel", [job_id])
         # A job that never started writes nothing, so Slurm's word on it is kept now.
         with suppress(SlurmUnreachable):
             refresh(tracked, job_id)
-    return tracked
+    return tracked.job._replace(id=job_id)
 
 
 def read_report(tracked: TrackedJob) -> dict[str, Any]:

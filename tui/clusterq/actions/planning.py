@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.base.findings import Finding, errors_in
-from clusterq.base.units import counted, format_bytes, format_duration, parse_duration
+from clusterq.base.units import counted, format_bytes, format_duration
 from clusterq.plan.draft import Draft, make_draft
 from clusterq.plan.layers import nest, stack, without
 from clusterq.plan.model import WORKLOADS
@@ -16,7 +16,7 @@ from clusterq.plan.profile import Profile, load_profile
 from clusterq.plan.storage import Values, read_values
 from clusterq.plan.template_catalogue import read_template
 from clusterq.preflight import checks
-from clusterq.preflight.account import binding_limits
+from clusterq.preflight.account import binding_limits, within_limits
 from clusterq.preflight.files import check_shared
 from clusterq.preflight.limits import check_limits
 from clusterq.preflight.memory import MemoryEstimate
@@ -29,7 +29,7 @@ from clusterq.runs.submit import submit_draft
 from clusterq.runs.tracking import cluster_name
 from clusterq.slurm.accounting import Entitlements, read_entitlements
 from clusterq.slurm.cluster import Cluster
-from clusterq.slurm.jobs import JOB_ID, current_user
+from clusterq.slurm.jobs import current_user
 from clusterq.slurm.reader import read_cluster
 
 
@@ -88,13 +88,15 @@ class Planner:
     def draft(self, values: Values) -> Draft:
         """Calls nothing outside. Raises BadInput."""
         draft = make_draft(values, self.profile, self.cluster)
-        entitlements, resources = self.known_entitlements, draft.plan.resources
-        partitions = self.cluster.partitions_named(resources.partition) if self.cluster else []
-        if entitlements and partitions and "resources.time" in draft.defaulted:
-            _, limit = binding_limits(resources, partitions[0], entitlements).get("seconds", ("", 0))
-            if 0 < limit < (parse_duration(resources.time or "") or 0):
-                capped = stack(values, nest({"resources.time": format_duration(limit)}))
-                return replace(make_draft(capped, self.profile, self.cluster), defaulted=draft.defaulted)
+        partitions = self.cluster.partitions_named(draft.plan.resources.partition) if self.cluster else []
+        if not (self.known_entitlements and partitions):
+            return draft
+        caps = within_limits(
+            draft.plan, binding_limits(draft.plan.resources, partitions[0], self.known_entitlements)
+        )
+        if caps := {key: value for key, value in caps.items() if key in draft.defaulted}:
+            capped = make_draft(stack(values, nest(caps)), self.profile, self.cluster)
+            return replace(capped, defaulted=draft.defaulted)
         return draft
 
     def check_locally(self, values: Values) -> Checked:
@@ -219,17 +221,20 @@ def rerun(run: Run, changes: Values, site: str | None = None) -> Rerun:
     return Rerun(Planner(profile), values, notes)
 
 
-def only_tasks_of(job_id: str) -> Values:
+def only_tasks_of(job_id: str, run: Run) -> Values:
     """The change with which a rerun of 12_3 or 12_[3-5] leaves the array's other tasks out."""
-    tasks = job_id.partition("_")[2] if JOB_ID.fullmatch(job_id) else ""
-    return nest({"resources.array": tasks.strip("[]")}) if tasks else {}
+    tasks = job_id.partition("_")[2].strip("[]")
+    if not tasks.isdecimal() and tasks and "%" not in tasks:
+        # No more of them at once than before.
+        tasks += "".join(run.array.partition("%")[1:])
+    return nest({"resources.array": tasks}) if tasks else {}
 
 
 def describe_start(shape: Shape) -> str:
     if shape.start is None:
         return "now" if shape.free_now else "unknown"
     wait = shape.start - time.time()
-    if wait < 30 and shape.free_now:
-        return "now"
+    if wait < 30:
+        return "now" if shape.free_now else "soon"
     # Slurm puts the start a year ahead when a job in the way has no time limit.
-    return "unknown" if wait > 360 * 86400 else f"in {format_duration(max(wait, 0))}"
+    return "unknown" if wait > 360 * 86400 else f"in {format_duration(wait)}"

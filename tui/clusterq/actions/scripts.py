@@ -11,7 +11,7 @@ from clusterq.base.findings import Finding, errors_in
 from clusterq.plan.model import Plan
 from clusterq.plan.profile import Profile
 from clusterq.plan.storage import Values, plan_values
-from clusterq.preflight.account import check_account
+from clusterq.preflight.account import check_accounts
 from clusterq.preflight.limits import check_limits, waits_for_repairs
 from clusterq.runs.record import Run
 from clusterq.runs.submit_script import require_trackable, submit_script
@@ -110,9 +110,7 @@ def _cluster_findings(script: Script, options: list[Option]) -> Iterator[Finding
         findings = [
             found for found in check_limits(plan, cluster) if found.rule != "node-count" or request.nodes
         ]
-        partitions = cluster.partitions_named(plan.resources.partition)
-        if len(partitions) == 1 and (entitlements := read_entitlements(current_user(), cluster_name())):
-            findings += check_account(plan.resources, partitions[0], entitlements)
+        findings += check_accounts(plan, cluster, read_entitlements(current_user(), cluster_name()))
     yield from missing_folders(script)
     for finding in findings:
         about = [

@@ -1,6 +1,7 @@
 """Writing a site profile from what the cluster shows."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import tomlkit
 
 from clusterq.base.errors import BadInput
 from clusterq.base.files import FORMAT, write_atomically
+from clusterq.base.folders import config_dirs
 from clusterq.base.units import GIB
 from clusterq.plan.profile import user_profile_path
 from clusterq.preflight.memory import gpu_memory
@@ -23,8 +25,15 @@ def write_profile(site: str, *, overwrite: bool) -> Path:
     path = user_profile_path(site)
     if path.exists() and not overwrite:
         raise BadInput(f"The profile {path} exists.", "Edit it, or replace it with --force.")
-    write_atomically(path, detect_profile())
+    shared = [other for folder in config_dirs()[1:] if (other := folder / "sites" / f"{site}.toml").is_file()]
+    write_atomically(path, _laid_over(shared[0]) if shared and shared[0] != path else detect_profile())
     return path
+
+
+def _laid_over(shared: Path) -> str:
+    """The user's profile hides the machine's of the same name, which knows the site better than any guess."""
+    guesses = re.sub(r"(?m)^(?!format|[#\[]|$)", "# ", detect_profile())
+    return guesses.replace("\n\n", f"\n{_setting('extends', str(shared), '')}\n\n", 1)
 
 
 def detect_profile() -> str:

@@ -80,7 +80,9 @@ class _Logs:
                 in_use.add(path)
             elif path in self._closed:
                 continue
-            if path not in self.open and part.has_written(path):
+            # While it waits, a log of a fixed name can only be growing from another job.
+            is_anothers = part.job.state == "PENDING" and part.may_share(path)
+            if path not in self.open and part.has_written(path) and not is_anothers:
                 self.open[path] = self._closed.pop(path, LogFollower(path))
         for path, follower in list(self.open.items()):
             lines = follower.read()

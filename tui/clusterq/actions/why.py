@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from clusterq.actions.jobs import tally
-from clusterq.actions.planning import Planner, describe_start, values_of_run
+from clusterq.actions.planning import Planner, describe_start, only_tasks_of, values_of_run
 from clusterq.base.errors import BadInput, ClusterqError
+from clusterq.base.units import number_ranges
 from clusterq.explain.diagnosis import Diagnosis, Remedy
 from clusterq.explain.failure import diagnose_logs
 from clusterq.explain.job import explain_ended, explain_requeue, explain_running
@@ -20,9 +21,10 @@ from clusterq.explain.pending import explain_pending
 from clusterq.explain.remedies import remedy_for
 from clusterq.plan.flags import PANELS
 from clusterq.runs.lookup import find_parts
+from clusterq.runs.record import Run
 from clusterq.runs.tracking import TrackedJob
 from clusterq.slurm.cluster import Cluster
-from clusterq.slurm.jobs import JOB_ID
+from clusterq.slurm.jobs import JOB_ID, Job
 
 _NO_FAILURE = ("COMPLETED", "CANCELLED", "UNKNOWN")
 # A shape has to gain this much to be worth losing the job's place in the queue.
@@ -43,22 +45,39 @@ def why(reference: str) -> tuple[Diagnosis, TrackedJob | None]:
 
 def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
     """Of an array, the first task to fail is explained, even while others run."""
-    failed = (part for part in parts if part.job.has_ended and part.job.state not in _NO_FAILURE)
-    chosen = next(failed, parts[0])
+    failed = [part for part in parts if part.job.has_ended and part.job.state not in _NO_FAILURE]
+    chosen = (failed or parts)[0]
     found = why_job(chosen)
     if tasks := tally(parts):
         found = replace(found, notes=(*found.notes, f"{tasks} This is about {chosen.job.id}."))
+    # Tasks that ended in the same way most likely need the same remedy.
+    alike = [
+        part.job for part in failed if _ending(part.job) == _ending(chosen.job) and part.job.task.isdecimal()
+    ]
+    if alike[1:] and chosen.run:
+        found = _for_tasks(found, f"_[{number_ranges(int(job.task) for job in alike)}]", chosen.run)
     return found, chosen
+
+
+def _ending(job: Job) -> tuple[object, ...]:
+    return job.state, job.exit_status, job.exit_signal
+
+
+def _for_tasks(found: Diagnosis, job_id: str, run: Run) -> Diagnosis:
+    """Of an array, only the tasks in question run again."""
+    if not found.remedy or not (only := only_tasks_of(job_id, run)):
+        return found
+    changes = found.remedy.changes | {"resources.array": only["resources"]["array"]}
+    return replace(found, remedy=replace(found.remedy, changes=changes))
 
 
 def why_job(tracked: TrackedJob) -> Diagnosis:
     """It reads whole logs and may ask Slurm, so the app calls it from a worker."""
-    found = _diagnose(tracked)
-    if found.remedy and tracked.job.task:
-        # Of an array, only the tasks in question run again.
-        changes = found.remedy.changes | {"resources.array": tracked.job.task.strip("[]")}
-        found = replace(found, remedy=replace(found.remedy, changes=changes))
-    return replace(found, fix=re.sub(r"(`s\w+ [^`]*)\bJOB\b", rf"\g<1>{tracked.job.id or 'JOB'}", found.fix))
+    found, job = _diagnose(tracked), tracked.job
+    if tracked.run:
+        found = _for_tasks(found, job.id, tracked.run)
+    named = job.id.partition("_[")[0] or "JOB"
+    return replace(found, fix=re.sub(r"(`s\w+ [^`]*)\bJOB\b", rf"\g<1>{named}", found.fix))
 
 
 def _diagnose(tracked: TrackedJob) -> Diagnosis:
@@ -95,8 +114,8 @@ def resubmit_line(tracked: TrackedJob, remedy: Remedy) -> str:
     spellings = {flag.key: flag.spellings.split()[0] for flags in PANELS.values() for flag in flags}
     words = ["clusterq", "resubmit", tracked.job.parent_id]
     for key, value in remedy.changes.items():
-        if value is True:
-            words.append(spellings[key].partition("/")[0])
+        if isinstance(value, bool):
+            words.append(spellings[key].split("/")[0 if value else 1])
         elif key != "command":
             words += [f"{spellings[key]}={item}" for item in (value if isinstance(value, list) else [value])]
     words += ["--", *remedy.changes["command"]] if "command" in remedy.changes else []

@@ -89,13 +89,12 @@ def logs(
     from clusterq.actions.jobs import tally
     from clusterq.actions.watch import Stream, read_log
     from clusterq.cli import follow as following
-    from clusterq.runs.lookup import find_parts
+    from clusterq.runs.lookup import find_parts, id_meant
 
     parts = find_parts(job)
     tracked = parts[0]
     if follow:
-        names_a_task = job == tracked.job.id
-        job_id = job if names_a_task else tracked.job.parent_id
+        job_id = id_meant(job, tracked)
         streams: tuple[Stream, ...] = ("stderr",) if stderr else ("stdout", "stderr")
         following.exit_with_outcome(following.follow(parts, job_id, rank=rank, streams=streams))
         return
@@ -138,7 +137,7 @@ def cancel(
     status = 0
     for reference in references:
         try:
-            job = actions.cancel(reference).job
+            job = actions.cancel(reference)
         except SlurmUnreachable:
             raise
         except ClusterqError as error:

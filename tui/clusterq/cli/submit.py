@@ -69,14 +69,15 @@ def resubmit(
     """
     from clusterq.actions.planning import only_tasks_of, rerun
     from clusterq.plan.layers import stack
-    from clusterq.runs.lookup import find_job
+    from clusterq.runs.lookup import find_job, id_meant
 
-    run = find_job(job).run
+    tracked = find_job(job)
+    run = tracked.run
     if run is None:
         raise BadInput(
             f"Job {job} was not submitted by clusterq, or its run directory is gone.",
             "Turn its script into a plan with `clusterq import`.",
         )
-    planner, values, notes = rerun(run, stack(only_tasks_of(job), flags), site)
+    planner, values, notes = rerun(run, stack(only_tasks_of(id_meant(job, tracked), run), flags), site)
     print_findings(notes)
     launch_plan(planner, values, Manner(dry_run, force, follow, json_output))

@@ -35,6 +35,7 @@ _VAGUE = (UNKNOWN, "collective-timeout")
 _QUIET_LOG_SECONDS = 1800
 # For how long after Slurm has ended a job its processes may still write.
 _LAST_WORDS_SECONDS = 60
+_CLOCKS_DIFFER_SECONDS = 2
 
 
 def explain_ended(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis:
@@ -122,7 +123,10 @@ def _logs(tracked: TrackedJob) -> list[Path]:
 
 
 def _reused_log(tracked: TrackedJob, logs: list[Path]) -> Path | None:
-    last_word = (tracked.job.ended or math.inf) + _LAST_WORDS_SECONDS
+    was_stopped = tracked.job.state not in ("COMPLETED", "FAILED")
+    last_word = (tracked.job.ended or math.inf) + (
+        _LAST_WORDS_SECONDS if was_stopped else _CLOCKS_DIFFER_SECONDS
+    )
     return next((log for log in logs if tracked.may_share(log) and log.stat().st_mtime > last_word), None)
 
 

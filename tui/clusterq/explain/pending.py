@@ -3,16 +3,17 @@
 import re
 import time
 import tomllib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from clusterq.base.units import counted, format_duration
+from clusterq.base.units import format_duration
 from clusterq.explain.diagnosis import UNKNOWN, Diagnosis, Evidence, Remedy
 from clusterq.plan.model import Resources
-from clusterq.preflight.account import binding_limits
+from clusterq.preflight.account import binding_limits, in_words
 from clusterq.slurm.accounting import Entitlements
 from clusterq.slurm.cluster import Availability, Cluster, Partition
 from clusterq.slurm.jobs import Job
@@ -55,6 +56,9 @@ def explain_pending(job: Job, cluster: Cluster | None, entitlements: Entitlement
     notes: list[str] = []
     if found.kind in ("qos-limit", "request-unsatisfiable"):
         notes += _exceeded(job, limits)
+        # No amount of waiting helps a job that is over a shared limit by itself.
+        if found.will_start and any(limit < job.gpus for _, limit in limits.get("gpus", [])):
+            found = replace(found, will_start=False, fix="Ask for less, or choose another QOS or account.")
     if cluster and found.kind == "nodes-unavailable":
         notes += _unavailable_nodes(job, cluster, partitions)
     allowed = min((limit for _, limit in limits.get("seconds", [])), default=None)
@@ -78,11 +82,11 @@ def _limits(
     job: Job, partition: Partition, entitlements: Entitlements | None
 ) -> dict[str, list[tuple[str, int]]]:
     """For each quantity, who limits it and to what."""
-    limits: dict[str, list[tuple[str, int]]] = {"seconds": [], "nodes": [], "gpus": []}
+    limits: dict[str, list[tuple[str, int]]] = defaultdict(list)
     for what, limit in (("seconds", partition.max_seconds), ("nodes", partition.max_nodes)):
         limits[what] += [(f"partition {partition.name}", limit)] if limit else []
     if entitlements:
-        resources = Resources(account=job.account or None, qos=job.qos or None)
+        resources = Resources(account=job.account or None, qos=job.qos or None, nodes=job.nodes or 1)
         for what, binding in binding_limits(resources, partition, entitlements).items():
             limits[what].append(binding)
     return limits
@@ -92,18 +96,15 @@ def _exceeded(job: Job, limits: dict[str, list[tuple[str, int]]]) -> Iterator[st
     asked = {"seconds": job.time_limit, "nodes": job.nodes, "gpus": job.gpus}
     for what, owners in limits.items():
         for owner, limit in owners:
+            allows = f"The {owner} allows {in_words(what, limit)}"
+            if what not in asked:
+                if what[:3] in job.reason.lower():
+                    yield f"{allows}."
+                continue
             amount = asked[what]
             # A limit on GPUs may be for all of a user's jobs together, so it binds below its value too.
             if amount is None or amount > limit or (what == "gpus" and "GRES" in job.reason):
-                yield f"The {owner} allows {_amount(what, limit)}; the job asks for {_amount(what, amount)}."
-
-
-def _amount(what: str, amount: int | None) -> str:
-    if amount is None:
-        return "unlimited time"
-    return (
-        format_duration(amount) if what == "seconds" else counted(amount, "GPU" if what == "gpus" else "node")
-    )
+                yield f"{allows}; the job asks for {'unlimited time' if amount is None else in_words(what, amount)}."
 
 
 def _unavailable_nodes(job: Job, cluster: Cluster, partitions: list[Partition]) -> list[str]:

@@ -4,6 +4,7 @@ import re
 
 from clusterq.base.units import format_duration, parse_duration, parse_memory_mib
 from clusterq.explain.diagnosis import Diagnosis, Remedy
+from clusterq.plan.defaults import runs_in_one_process
 from clusterq.plan.model import Plan
 from clusterq.plan.placement import suitable_nodes
 from clusterq.preflight.account import binding_limits
@@ -26,7 +27,13 @@ def remedy_for(
         case "more-memory":
             return _more_memory(plan, cluster)
         case "smaller-batch":
-            return _smaller_batch(plan)
+            return _smaller_batch(plan, cluster)
+        case "no-eval" if plan.quantize:
+            return Remedy("from its last save, without the evaluation", {"quantize.eval": False})
+        case "no-verify" if plan.quantize:
+            return Remedy("from its last save, unchecked", {"quantize.eval": False, "quantize.verify": False})
+        case "more-nodes":
+            return _more_nodes(plan, cluster)
         case "more-samples" if plan.quantize:
             return Remedy("with more samples", {"quantize.calib_size": plan.quantize.calib_size * 4})
         case "offline" if not plan.runtime.offline:
@@ -84,11 +91,18 @@ def _more_memory(plan: Plan, cluster: Cluster | None) -> Remedy | None:
     )
 
 
-def _smaller_batch(plan: Plan) -> Remedy | None:
+def _more_nodes(plan: Plan, cluster: Cluster | None) -> Remedy | None:
+    nodes = 2 * plan.resources.nodes
+    if runs_in_one_process(plan) or (cluster and len(suitable_nodes(cluster, plan.resources)) < nodes):
+        return None
+    return Remedy("on twice the nodes", {"resources.nodes": nodes})
+
+
+def _smaller_batch(plan: Plan, cluster: Cluster | None) -> Remedy | None:
     if plan.quantize:
         if plan.quantize.batch_size > 1:
             return Remedy("with half the batch", {"quantize.batch_size": plan.quantize.batch_size // 2})
-        return Remedy("on twice the nodes", {"resources.nodes": plan.resources.nodes * 2})
+        return _more_nodes(plan, cluster)
     # Only where a command has one such option is it clear which to halve.
     option = r"--(?:(?:per[-_]device[-_])?train|micro)?[-_]?batch[-_]size"
     words = list(plan.command)

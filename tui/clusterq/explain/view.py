@@ -13,7 +13,9 @@ from clusterq.explain.diagnosis import UNKNOWN, Diagnosis
 
 def diagnosis_view(found: Diagnosis) -> RenderableType:
     if found.kind is None:
-        return Text(printable(found.summary), "green")
+        return Group(
+            Text(printable(found.summary), "green"), *(Text(printable(note)) for note in found.notes)
+        )
     style = "bold yellow" if found.will_start or found.kind == UNKNOWN else "bold red"
     doubt = "" if found.certain or found.kind == UNKNOWN else " (likely)"
     rows = Table.grid(padding=(0, 2))

@@ -110,7 +110,11 @@ def _partition(plan: Plan, cluster: Cluster) -> Defaults:
     """The default partition is often the one without GPUs."""
     if suitable_nodes(cluster, plan.resources):
         return {}
-    for partition in cluster.partitions:
+    seconds = parse_duration(plan.resources.time or "") or DEFAULT_SECONDS
+    # Those whose time limit suffices come first.
+    for partition in sorted(
+        cluster.partitions, key=lambda partition: (partition.max_seconds or seconds) < seconds
+    ):
         is_open = partition.state == "UP" and not partition.allow_accounts
         if is_open and len(suitable_nodes(cluster, plan.resources, [partition])) >= plan.resources.nodes:
             return {"resources.partition": partition.name}
@@ -129,7 +133,7 @@ def _share_of_node(plan: Plan, cluster: Cluster) -> Defaults:
     def share(amount: int, node: Node) -> int:
         if resources.exclusive:
             return amount
-        return amount * (resources.gpus_per_node or 0) // gpus_for(node, resources)
+        return amount * (resources.gpus_per_node or 0) // max(gpus_for(node, resources), node.total_gpus())
 
     partitions = cluster.partitions_named(resources.partition)
     # Slurm hands out whole cores, so an odd thread would be taken from a neighbour's share.

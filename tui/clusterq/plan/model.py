@@ -239,6 +239,11 @@ class Plan(Section):
         return self.resources.ntasks_per_node or self.resources.gpus_per_node or 1
 
     @property
+    def cpus_per_node(self) -> int:
+        tasks = (self.resources.ntasks_per_node or 1) if self.body else self.tasks_per_node
+        return tasks * (self.resources.cpus_per_task or 1)
+
+    @property
     def ranks_per_node(self) -> int:
         if self.launch.launcher == "srun":
             return self.tasks_per_node

@@ -46,6 +46,10 @@ def absolute_paths(plan: Plan) -> dict[str, Any]:
 
     resolved: dict[str, Any] = {key: _absolute(value, base) for key, value in paths.items() if value}
     resolved["launch.workdir"] = workdir
+    for key, log in (("output", plan.resources.output), ("error", plan.resources.error)):
+        # sbatch would take it for a folder of that name.
+        if log and log.startswith("~"):
+            resolved[f"resources.{key}"] = os.path.expanduser(log)
     if runtime.path:
         resolved["runtime.path"] = [_absolute(folder, base) for folder in runtime.path]
     if runtime.mounts:

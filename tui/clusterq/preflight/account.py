@@ -4,16 +4,28 @@ from collections.abc import Iterator
 
 from clusterq.base.errors import did_you_mean
 from clusterq.base.findings import Finding
-from clusterq.base.units import format_duration
-from clusterq.plan.model import Resources
+from clusterq.base.units import counted, format_duration, parse_memory_mib
+from clusterq.plan.model import Plan, Resources
 from clusterq.preflight.limits import requested_seconds
-from clusterq.slurm.accounting import Association, Entitlements, JobLimits, Qos
-from clusterq.slurm.cluster import Partition
+from clusterq.slurm.accounting import Association, Entitlements, Qos
+from clusterq.slurm.cluster import Cluster, Partition
+
+_NAMES = {"seconds": "seconds", "node": "nodes", "gres/gpu": "gpus", "cpu": "cpus", "mem": "memory"}
+_NOUNS = {"nodes": "node", "gpus": "GPU", "cpus": "CPU"}
 
 
-def check_account(
-    resources: Resources, partition: Partition, entitlements: Entitlements
-) -> Iterator[Finding]:
+def check_accounts(plan: Plan, cluster: Cluster, entitlements: Entitlements | None) -> list[Finding]:
+    """With several partitions, the job runs in whichever takes it."""
+    partitions = cluster.partitions_named(plan.resources.partition)
+    if not entitlements:
+        return []
+    return min(
+        (list(check_account(plan, partition, entitlements)) for partition in partitions), key=len, default=[]
+    )
+
+
+def check_account(plan: Plan, partition: Partition, entitlements: Entitlements) -> Iterator[Finding]:
+    resources = plan.resources
     # A user without associations can submit only where they are not enforced.
     if not entitlements.associations:
         return
@@ -38,20 +50,40 @@ def check_account(
         )
         yield Finding("qos", "error", f"The account {association.account} has no QOS {resources.qos}.", fix)
         return
-    asked = {
-        "seconds": requested_seconds(resources) or 0,
-        "nodes": resources.nodes,
-        "gpus": resources.nodes * (resources.gpus_per_node or 0),
+    a_node = {
+        "nodes": 1,
+        "gpus": resources.gpus_per_node or 0,
+        "cpus": plan.cpus_per_node,
+        "memory": parse_memory_mib(resources.mem or "0") or 0,
+    }
+    asked = {"seconds": requested_seconds(resources) or 0} | {
+        what: resources.nodes * each for what, each in a_node.items()
     }
     for what, (owner, limit) in binding_limits(resources, partition, entitlements).items():
         if asked[what] > limit:
-            allowed = (
-                format_duration(limit)
-                if what == "seconds"
-                else f"{limit} {'GPUs' if what == 'gpus' else what}"
-            )
-            message = f"The {owner} allows a job {allowed}, and this one asks for more."
+            message = f"The {owner} allows a job {in_words(what, limit)}, and this one asks for more."
             yield Finding("qos-limit", "error", message, "Ask for less, or choose another QOS with -q.")
+
+
+def within_limits(plan: Plan, limits: dict[str, tuple[str, int]]) -> dict[str, object]:
+    """Dotted keys with lower values, for the time, CPUs and memory that are over these limits."""
+    resources, nodes = plan.resources, plan.resources.nodes
+    seconds, cpus, memory = (limits.get(what, ("", 0))[1] for what in ("seconds", "cpus", "memory"))
+    lower: dict[str, object] = {}
+    if 0 < seconds < (requested_seconds(resources) or 0):
+        lower["resources.time"] = format_duration(seconds)
+    if 0 < cpus < nodes * plan.cpus_per_node:
+        lower["resources.cpus_per_task"] = max(cpus // (nodes * plan.tasks_per_node), 1)
+    if 0 < memory < nodes * (parse_memory_mib(resources.mem or "0") or 0):
+        lower["resources.mem"] = f"{max(memory // nodes, 1)}M"
+    return lower
+
+
+def in_words(what: str, amount: int) -> str:
+    """`what` is a key of `binding_limits`."""
+    if what in _NOUNS:
+        return counted(amount, _NOUNS[what])
+    return format_duration(amount) if what == "seconds" else f"{amount}M of memory"
 
 
 def job_qos(resources: Resources, association: Association) -> str:
@@ -62,11 +94,11 @@ def job_qos(resources: Resources, association: Association) -> str:
 def binding_limits(
     resources: Resources, partition: Partition, entitlements: Entitlements
 ) -> dict[str, tuple[str, int]]:
-    """For each limit, who sets it and to what. In Slurm's order, the first that sets one decides."""
+    """For seconds, nodes, gpus, cpus and memory: who allows a job of this many nodes the least, and how much."""
     association = entitlements.association(resources.account, partition.name)
     if not association:
         return {}
-    unlimited, own = Qos(JobLimits(), ()), job_qos(resources, association)
+    unlimited, own = Qos({}, ()), job_qos(resources, association)
     names = (
         [own, partition.qos]
         if "OverPartQOS" in entitlements.qos.get(own, unlimited).flags
@@ -74,9 +106,14 @@ def binding_limits(
     )
     order = [(f"QOS {name}", entitlements.qos.get(name, unlimited).limits) for name in names if name]
     order.append((f"account {association.account}", association.limits))
+    # In Slurm's order, the first that sets a limit decides.
+    deciding = {key: (owner, limit) for owner, limits in reversed(order) for key, limit in limits.items()}
+    known = _NAMES | (
+        {f"gres/gpu:{resources.gpu_type}": "gpus"} if resources.gpu_request != "constraint" else {}
+    )
     binding: dict[str, tuple[str, int]] = {}
-    for owner, limits in order:
-        for what, limit in vars(limits).items():
-            if limit is not None:
-                binding.setdefault(what, (owner, limit))
+    for (scope, name), (owner, limit) in deciding.items():
+        total, what = limit * resources.nodes if scope == "node" else limit, known.get(name)
+        if what and (what not in binding or total < binding[what][1]):
+            binding[what] = owner, total
     return binding

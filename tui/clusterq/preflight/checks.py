@@ -66,9 +66,7 @@ def check_cluster(plan: Plan, cluster: Cluster, entitlements: Entitlements | Non
     if not cluster.nodes:
         message = "This cluster hides its nodes, so the job gets Slurm's default CPUs and memory."
         findings.append(Finding("hidden-nodes", "warning", message, "Give -c and --mem yourself."))
-    partitions = cluster.partitions_named(plan.resources.partition)
-    if entitlements and len(partitions) == 1:
-        findings += account.check_account(plan.resources, partitions[0], entitlements)
+    findings += account.check_accounts(plan, cluster, entitlements)
     findings += [*runtime.check_pyxis(plan), *runtime.check_mpi(plan)]
     if not errors_in(findings):
         try:

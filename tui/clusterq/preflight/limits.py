@@ -83,19 +83,24 @@ def _check_nodes(plan: Plan, partition: Partition, cluster: Cluster) -> Iterator
     if not nodes:
         yield _why_no_node(resources, partition, cluster)
         return
-    tasks = (resources.ntasks_per_node or 1) if plan.body else plan.tasks_per_node
-    cpus, memory = tasks * (resources.cpus_per_task or 1), parse_memory_mib(resources.mem or "0") or 0
+    tasks = plan.cpus_per_node // (resources.cpus_per_task or 1)
+    cpus, memory = plan.cpus_per_node, parse_memory_mib(resources.mem or "0") or 0
     most_cpus = min(max(node.cpus for node in nodes), partition.max_cpus_per_node or cpus)
-    most_memory = min(max(node.memory_mib for node in nodes), partition.max_memory_per_node_mib or memory)
+    most_memory = min(
+        filter(None, (max(node.memory_mib for node in nodes), partition.max_memory_per_node_mib)), default=0
+    )
+    if per_cpu := partition.max_memory_per_cpu_mib:
+        # Slurm gives a job more CPUs to cover its memory, as far as the node has them. 0 asks for all of it.
+        most_memory = min(most_memory, per_cpu * max(node.cpus for node in nodes))
+        if resources.mem == "0" and not partition.max_memory_per_node_mib:
+            memory = min(node.memory_mib for node in nodes)
     fitting = [node for node in nodes if node.cpus >= cpus and node.memory_mib >= memory]
     working = [node for node in fitting if node.availability is not Availability.UNAVAILABLE]
     if cpus > most_cpus:
         message = f"The job asks for {cpus} CPUs a node, and partition {name} gives {most_cpus}."
         yield Finding("cpus", "error", message, f"Use -c {max(most_cpus // tasks, 1)} or less.")
     elif memory > most_memory:
-        message = (
-            f"The job asks for {resources.mem} of memory a node, and partition {name} gives {most_memory}M."
-        )
+        message = f"The job asks for {memory}M of memory a node, and partition {name} gives {most_memory}M."
         yield Finding("memory", "error", message, f"Use --mem {most_memory}M or less.")
     elif len(fitting) < resources.nodes:
         message = f"Partition {name} has {counted(len(fitting), 'such node')}, and the job asks for {resources.nodes}."

@@ -56,8 +56,10 @@ def estimate_memory(facts: ModelFacts, job: Quantize, gpus: int, *, sharded: boo
     return MemoryEstimate(
         base=_BASE_BYTES[job.device],
         weights=(facts.size - outside_layers if sharded else facts.size) // gpus,
-        # The layer in use, the one that this rank keeps for packing, and the gather's buffer.
-        gathered=outside_layers + (3 if gpus > 1 else 2) * largest_layer if sharded else 0,
+        # The layer in use, and the gather's buffer. A GPU keeps a third for packing only if it has the room.
+        gathered=outside_layers + (3 if gpus > 1 and job.device == "cpu" else 2) * largest_layer
+        if sharded
+        else 0,
         activations=2 * samples * job.seq_len * hidden if sharded else 0,
         scratch=max(packing, forward, logits),
     )

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clusterq.base.findings import errors_in
+from clusterq.base.units import parse_memory_mib
 from clusterq.plan.defaults import runs_in_one_process
 from clusterq.plan.draft import Draft
 from clusterq.plan.layers import nest, stack
 from clusterq.plan.model import Plan
 from clusterq.plan.placement import gpus_for, has_features, suitable_nodes
 from clusterq.plan.storage import Values
-from clusterq.preflight.account import check_account
+from clusterq.preflight.account import check_accounts
 from clusterq.preflight.limits import check_limits
 from clusterq.preflight.memory import fewest_gpus
 from clusterq.preflight.model_facts import ModelFacts
@@ -22,7 +23,7 @@ from clusterq.preflight.start_times import cached_start
 from clusterq.slurm.accounting import Entitlements
 from clusterq.slurm.cluster import Cluster, Node
 from clusterq.slurm.commands import SlurmRefused
-from clusterq.slurm.contention import contested_partitions
+from clusterq.slurm.contention import partitions_with_only_bystanders
 from clusterq.slurm.gres import UNTYPED
 
 # The controller answers these one at a time, for everyone.
@@ -77,7 +78,8 @@ class ShapeSearch:
                 )
             except SlurmRefused:
                 continue
-        timed = _without_false_waits(timed)
+        idle = {shape for shape, plan in candidates if self._has_idle_nodes(plan)}
+        timed = _without_false_waits(timed, idle)
         soonest = min((shape.start for shape in timed if shape.start), default=0)
 
         def order(shape: Shape) -> tuple[float, ...]:
@@ -114,7 +116,10 @@ class ShapeSearch:
         if self.gpu_type:
             return [self.gpu_type]
         types = sorted({gpus.type for node in nodes for gpus in node.gpus_of(None)})
-        return [None if name == UNTYPED else name for name in types] or [None]
+        # A node with several types may be the only one with enough GPUs in all.
+        is_mixed = any(len(node.gpus_of(None)) > 1 for node in nodes)
+        named: list[str | None] = [name for name in types if name != UNTYPED]
+        return [*named, None] if is_mixed or UNTYPED in types or not types else named
 
     def _layouts(self, plan: Plan, node_size: int, gpu_bytes: int | None) -> list[tuple[int, int]]:
         one_process = runs_in_one_process(plan)
@@ -139,36 +144,41 @@ class ShapeSearch:
 
     def _checked(self, shape: Shape) -> tuple[Shape, Plan] | None:
         plan = self.make_draft(stack(self.values, shape.values())).plan
-        findings = check_limits(plan, self.cluster)
-        if self.entitlements:
-            partition = self.cluster.partitions_named(shape.partition)[0]
-            findings += check_account(plan.resources, partition, self.entitlements)
-        if errors_in(findings):
+        if errors_in(
+            check_limits(plan, self.cluster) + check_accounts(plan, self.cluster, self.entitlements)
+        ):
             return None
-        typed = shape.gpu_type if plan.resources.gpu_request in ("gpus-per-node", "gres") else None
-        ready = [
-            node
-            for node in suitable_nodes(self.cluster, plan.resources)
-            if (
-                node.is_wholly_free
-                if plan.resources.exclusive or not node.gpus
-                else node.free_gpus(typed) >= shape.gpus_per_node
-            )
-        ]
+        ready = [node for node in suitable_nodes(self.cluster, plan.resources) if _has_room(node, plan)]
         memory = estimate_for(plan, self.facts).total if self.facts else None
         return replace(shape, free_now=len(ready) >= shape.nodes, memory_bytes=memory), plan
 
+    def _has_idle_nodes(self, plan: Plan) -> bool:
+        nodes = suitable_nodes(self.cluster, plan.resources)
+        return sum(node.is_wholly_free for node in nodes) >= plan.resources.nodes
 
-def _without_false_waits(shapes: list[Shape]) -> list[Shape]:
+
+def _has_room(node: Node, plan: Plan) -> bool:
+    resources = plan.resources
+    if resources.exclusive or not node.gpus:
+        return node.is_wholly_free
+    typed = resources.gpu_type if resources.gpu_request in ("gpus-per-node", "gres") else None
+    return (
+        node.free_gpus(typed) >= (resources.gpus_per_node or 0)
+        and node.cpus - node.cpus_used >= plan.cpus_per_node
+        and node.memory_mib - node.memory_used_mib >= (parse_memory_mib(resources.mem or "0") or 0)
+    )
+
+
+def _without_false_waits(shapes: list[Shape], on_idle_nodes: set[Shape]) -> list[Shape]:
     """`sbatch --test-only` queues a job behind those that are held or wait for another, though they stand aside."""
     now = int(time.time())
     doubtful = [
-        shape for shape in shapes if shape.free_now and (shape.start or 0) > now + _SAME_START_SECONDS
+        shape
+        for shape in shapes
+        if replace(shape, start=None) in on_idle_nodes and (shape.start or 0) > now + _SAME_START_SECONDS
     ]
-    contested = contested_partitions() if doubtful else None
-    if contested is None:
-        return shapes
+    clear = partitions_with_only_bystanders() if doubtful else set()
     return [
-        replace(shape, start=now) if shape in doubtful and shape.partition not in contested else shape
+        replace(shape, start=now) if shape in doubtful and shape.partition in clear else shape
         for shape in shapes
     ]

@@ -1,14 +1,15 @@
 """Finding one job, with all its tasks or components, in Slurm and in the run directories."""
 
 import os
+import re
 from pathlib import Path
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
-from clusterq.runs.outcome import jobs_from_files
+from clusterq.base.units import number_ranges
 from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
-from clusterq.runs.tracking import TrackedJob, cluster_name, from_files, join
-from clusterq.slurm.arrays import task_ranges
+from clusterq.runs.tracking import TrackedJob, cluster_name, from_files, join, with_forgotten_tasks
+from clusterq.slurm.arrays import task_numbers, task_ranges
 from clusterq.slurm.jobs import JOB_ID, list_history, list_jobs
 
 # How well a task speaks for its array. One that runs comes first, and any other state is a failure.
@@ -39,7 +40,17 @@ def find_parts(reference: str) -> list[TrackedJob]:
             raise
     if not found:
         raise _no_such_job(reference, runs, damaged)
+    if found[0].job.parent_id != parent_id:
+        # It was a task's own id, as in $SLURM_JOB_ID.
+        return find_parts(found[0].job.id)
     return _in_order(found)
+
+
+def id_meant(reference: str, found: TrackedJob) -> str:
+    """What a reference stands for, as Slurm's commands take it: the whole job, or some of an array's tasks."""
+    if not JOB_ID.fullmatch(reference):
+        return found.job.parent_id
+    return reference if re.split("[_+]", reference)[0] == found.job.parent_id else found.job.id
 
 
 def refresh(tracked: TrackedJob, job_id: str) -> list[TrackedJob]:
@@ -54,7 +65,10 @@ def _of_run(run: Run) -> list[TrackedJob]:
     job_id = on_file[0].job.parent_id
     try:
         if job_id and run.cluster == cluster_name():
-            return _in_order([item for item in _ask_slurm(job_id, [run], in_full=True) if item.run])
+            # Slurm may have given the id to another job since.
+            return _in_order(
+                [item for item in _ask_slurm(job_id, [run], in_full=True) if item.run] or on_file
+            )
     except SlurmUnreachable:
         if not _have_ended(on_file):
             raise
@@ -62,33 +76,33 @@ def _of_run(run: Run) -> list[TrackedJob]:
 
 
 def _ask_slurm(job_id: str, runs: list[Run], *, in_full: bool) -> list[TrackedJob]:
-    """The controller forgets an array's early tasks while later ones run. They are sought `in_full`, or at the end."""
+    """The tasks that the controller has forgotten are sought `in_full`, or once the others have ended."""
     queued = list_jobs(job_id=job_id)
-    is_array = job_id.isdecimal() and any(job.task for job in queued)
-    wants_forgotten = is_array and (in_full or all(job.has_ended for job in queued))
-    accounted = list_history(job_id=job_id) if wants_forgotten or not queued else []
+    is_one_task = job_id.partition("_")[2].isdecimal()
+    is_array = not is_one_task and any(job.task for job in queued)
+    wants_forgotten = not is_one_task and (in_full or all(job.has_ended for job in queued))
+    accounted = list_history(job_id=job_id) if (is_array and wants_forgotten) or not queued else []
     found = join(queued, accounted, runs)
-    run = found[0].run if found and found[0].source != "run" else None
-    if run and job_id.isdecimal() and (wants_forgotten or (run.array and not queued)):
-        told = {item.job: item for item in found if item.run == run}
-        return [told.get(job) or TrackedJob(job, run, "run") for job in jobs_from_files(run, told)]
-    return [item for item in found if item.source != "run"] or _named(job_id, found)
+    if not (in_slurm := [item for item in found if item.source != "run"]):
+        return _named(job_id, found)
+    is_its_own = in_slurm[0].job.parent_id == job_id.partition("_")[0]
+    found = with_forgotten_tasks(in_slurm) if wants_forgotten and is_its_own else in_slurm
+    return _named(job_id, found) if "[" in job_id else found
 
 
-def _named(job_id: str, on_file: list[TrackedJob]) -> list[TrackedJob]:
-    """Slurm picks out what an id names by itself. A run directory gives all that it has."""
-    job_id = job_id.partition("_[")[0]
-    exact = [item for item in on_file if job_id in (item.job.id, item.job.parent_id)]
-    parent_id, _, task = job_id.partition("_")
-    if exact or not task:
-        return exact
-    return [
-        item._replace(job=item.job._replace(id=job_id))
-        for item in on_file
-        if item.run
-        and item.job.parent_id == parent_id
-        and any(int(task) in numbers for numbers in task_ranges(item.job.task or item.run.array))
-    ]
+def _named(job_id: str, found: list[TrackedJob]) -> list[TrackedJob]:
+    """Those of the jobs, and of each the tasks, that an id names."""
+    parent_id, _, tasks = job_id.partition("_")
+    if not tasks:
+        return [item for item in found if job_id in (item.job.id, item.job.parent_id)]
+    wanted, named = task_ranges(tasks), []
+    for item in found:
+        has = task_numbers(item.job.task or (item.run.array if item.run else ""))
+        both = [number for number in has if any(number in span for span in wanted)]
+        if both and item.job.parent_id == parent_id:
+            task = f"[{number_ranges(both)}]" if both[1:] else both[0]
+            named.append(item._replace(job=item.job._replace(id=f"{parent_id}_{task}")))
+    return named
 
 
 def _have_ended(on_file: list[TrackedJob]) -> bool:

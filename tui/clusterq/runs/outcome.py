@@ -18,7 +18,7 @@ from clusterq.slurm.log_pattern import expand_log_pattern
 _REMEMBERED = """
 raw_id partition state reason elapsed time_limit nodelist started ended exit_status exit_signal
 """.split()
-# The script's own record is the newer one if the job was requeued after clusterq last looked.
+# A script that is being killed may write its record this long after Slurm has ended the job.
 _SAME_ATTEMPT_SECONDS = 300
 _LAST_WORDS = re.compile(
     rb"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO (TIME LIMIT|PREEMPTION|NODE FAILURE|JOB REQUEUE))?"
@@ -38,11 +38,18 @@ def remember(run: Run, jobs: Iterable[Job]) -> None:
     with suppress(ClusterqError):
         if whole := ended.pop(run.job_id or "", None):
             _add_to(run.folder / "outcome.json", whole)
+        if not ended:
+            return
+        path = run.folder / "parts.json"
         if run.workload != "script":
-            # Of an array's thousands of tasks, those that completed have said so themselves.
-            ended = {part: end for part, end in ended.items() if end["state"] != "COMPLETED" or "+" in part}
-        if ended:
-            _add_to(run.folder / "parts.json", ended)
+            # Of an array's thousands of tasks, those that completed at the first try have said so themselves.
+            earlier = read_json(path) or {}
+            ended = {
+                part: end
+                for part, end in ended.items()
+                if end["state"] != "COMPLETED" or "+" in part or part in earlier
+            }
+        _add_to(path, ended)
 
 
 def _add_to(path: Path, news: dict[str, Any]) -> None:
@@ -90,11 +97,18 @@ def _ends_on_file(run: Run, blank: Job) -> dict[str, Job]:
     for job_id, end in seen.items():
         if not isinstance(end, dict):
             continue
-        own_word = ends.get(job_id, blank).ended or 0
-        if own_word <= (end["ended"] or 0) + _SAME_ATTEMPT_SECONDS:
+        if not _was_retried(ends.get(job_id, blank), end):
             told = {key: end[key] for key in _REMEMBERED if end.get(key) is not None}
             ends[job_id] = ends.get(job_id, blank)._replace(id=job_id, **told)
     return ends
+
+
+def _was_retried(by_script: Job, seen: dict[str, Any]) -> bool:
+    """Whether the job was requeued after clusterq last looked, which makes the script's own record the newer."""
+    later = (by_script.ended or 0) - (seen["ended"] or 0)
+    return later > _SAME_ATTEMPT_SECONDS or (
+        later > 0 and (seen["state"], by_script.state) == ("FAILED", "COMPLETED")
+    )
 
 
 def _with_untold_tasks(run: Run, jobs: list[Job], blank: Job) -> list[Job]:

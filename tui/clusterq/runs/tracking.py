@@ -14,7 +14,7 @@ from clusterq.runs.outcome import jobs_from_files, remember
 from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
 from clusterq.slurm import commands, scontrol
-from clusterq.slurm.arrays import task_ranges
+from clusterq.slurm.arrays import task_count, task_ranges
 from clusterq.slurm.jobs import Job, current_user, list_history, list_jobs
 from clusterq.slurm.log_pattern import find_log
 
@@ -37,8 +37,13 @@ class TrackedJob(NamedTuple):
 
     def may_share(self, log: Path) -> bool:
         """Whether other jobs can have written to it: its path does not tell this one from them."""
-        in_own_folder = self.run is not None and log.is_relative_to(self.run.folder)
-        return not (in_own_folder or self.job.parent_id in str(log) or self.job.raw_id in str(log))
+        if self.run and log.is_relative_to(self.run.folder):
+            return False
+        job, path = self.job, str(log)
+        if not job.task:
+            return job.parent_id not in path
+        names_task = job.parent_id in path and job.task in path.replace(job.parent_id, "")
+        return not (names_task or (job.raw_id != job.parent_id and job.raw_id in path))
 
     def has_written(self, log: Path) -> bool:
         """False for a missing log, and for one that an earlier job left under the same name."""
@@ -96,6 +101,23 @@ def join(queued: Sequence[Job], accounted: Iterable[Job], runs: Iterable[Run]) -
     return tracked + [item for run in runs if run.folder not in found for item in from_files(run)]
 
 
+def with_forgotten_tasks(tracked: list[TrackedJob]) -> list[TrackedJob]:
+    """Slurm forgets an array's early tasks while later ones run. The run directory still has them."""
+    arrays = defaultdict[Path, list[TrackedJob]](list)
+    others: list[TrackedJob] = []
+    for item in tracked:
+        is_task = item.run and item.source != "run" and (item.run.array or item.job.task)
+        (arrays[item.run.folder] if item.run and is_task else others).append(item)
+    for tasks in arrays.values():
+        run, told = tasks[0].run, {item.job: item for item in tasks}
+        assert run
+        expected = sum(map(len, task_ranges(run.array)))
+        is_whole = 0 < expected <= sum(task_count(job.id) for job in told if job.task)
+        jobs = told if is_whole else jobs_from_files(run, told)
+        others += [told.get(job) or TrackedJob(job, run, "run") for job in jobs]
+    return others
+
+
 def _not_waiting(accounted: Iterable[Job], queued: Sequence[Job]) -> Iterator[Job]:
     """squeue folds a requeued task into its array's waiting ones, so that its raw id no longer shows."""
     waiting = {job.parent_id: task_ranges(job.task) for job in queued if "[" in job.id and not job.has_ended}
@@ -130,7 +152,7 @@ def list_tracked(
     runs = [run for run in iter_runs(max(oldest, 0), on_damaged) if run.cluster == cluster_name()]
     if not days:
         return [item for item in join(queued, [], runs) if not item.job.has_ended]
-    return join(queued, list_history(user=user, days=days), runs)
+    return with_forgotten_tasks(join(queued, list_history(user=user, days=days), runs))
 
 
 def just_submitted(run: Run) -> TrackedJob:

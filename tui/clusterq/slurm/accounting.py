@@ -7,16 +7,12 @@ from clusterq.base.errors import SlurmUnreachable
 from clusterq.base.units import parse_duration
 from clusterq.slurm import commands
 from clusterq.slurm.commands import SlurmRefused
-from clusterq.slurm.gres import count_gpus
 
+# By scope (job, node, user or group), then by `seconds` or a name such as cpu, mem (MiB) or gres/gpu:h100.
+Limits = dict[tuple[str, str], int]
 
-@dataclass(frozen=True)
-class JobLimits:
-    """The most that one job can get. None is no limit."""
-
-    seconds: int | None = None
-    nodes: int | None = None
-    gpus: int | None = None
+_TRES = re.compile(r"([\w/:.-]+)=(\d+(?:\.\d+)?)([KMGTP]?)(?:,|$)")
+_SCOPES = ("job", "node", "group", "user")
 
 
 @dataclass(frozen=True)
@@ -25,12 +21,12 @@ class Association:
     partition: str
     qos: tuple[str, ...]
     default_qos: str
-    limits: JobLimits
+    limits: Limits
 
 
 @dataclass(frozen=True)
 class Qos:
-    limits: JobLimits
+    limits: Limits
     flags: tuple[str, ...]
 
 
@@ -63,24 +59,26 @@ def ask_sacctmgr(user: str, cluster: str) -> tuple[str, str]:
         return commands.run("sacctmgr", "--noheader", "--parsable2", "show", *arguments).stdout
 
     default = show("user", user, "format=DefaultAccount").strip()
-    fields = "format=Account,Partition,QOS,DefaultQOS,MaxWall,MaxTRES"
+    fields = "format=Account,Partition,QOS,DefaultQOS,MaxWall,MaxTRES,MaxTRESPerNode,GrpTRES"
     associations = show("associations", f"user={user}", f"cluster={cluster}", fields)
-    return f"{default}\n{associations}", show("qos", "format=Name,Flags,MaxWall,MaxTRES,MaxTRESPU")
+    return f"{default}\n{associations}", show(
+        "qos", "format=Name,Flags,MaxWall,MaxTRES,MaxTRESPerNode,GrpTRES,MaxTRESPU"
+    )
 
 
 def parse_entitlements(users: str, qos: str) -> Entitlements:
     default_account, *lines = users.split("\n")
-    rows = [row for line in lines if len(row := line.split("|")) == 6]
+    rows = [row for line in lines if len(row := line.split("|")) == 8]
     return Entitlements(
         default_account=default_account,
         associations=tuple(
-            Association(account, partition, _names(names), default, _limits(wall, tres))
-            for account, partition, names, default, wall, tres in rows
+            Association(account, partition, _names(names), default, _limits(*limits))
+            for account, partition, names, default, *limits in rows
         ),
         qos={
             row[0]: Qos(_limits(*row[2:]), _names(row[1]))
             for line in qos.splitlines()
-            if len(row := line.split("|")) == 5
+            if len(row := line.split("|")) == 7
         },
     )
 
@@ -89,8 +87,10 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(filter(None, text.split(",")))
 
 
-def _limits(wall: str, *tres: str) -> JobLimits:
-    nodes = [int(match[1]) for text in tres if (match := re.search(r"\bnode=(\d+)", text))]
-    # A limit on one type of GPU says nothing about a job that asks for another.
-    gpus = [count_gpus(match[0]) for text in tres if (match := re.search(r"gres/gpu=\d+", text))]
-    return JobLimits(parse_duration(wall), min(nodes, default=None), min(gpus, default=None))
+def _limits(wall: str, *by_scope: str) -> Limits:
+    limits = {("job", "seconds"): seconds} if (seconds := parse_duration(wall)) is not None else {}
+    for scope, tres in zip(_SCOPES, by_scope, strict=False):
+        for name, number, unit in _TRES.findall(tres):
+            powers = " KMGTP".index(unit or ("M" if name == "mem" else " ")) - (2 if name == "mem" else 0)
+            limits[scope, name] = int(float(number) * 1024**powers)
+    return limits

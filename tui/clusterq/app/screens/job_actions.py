@@ -92,5 +92,5 @@ class JobScreen(MainScreen):
             )
         from clusterq.actions.planning import only_tasks_of
 
-        changes = {} if self.tasks else only_tasks_of(tracked.job.id)
+        changes = {} if self.tasks else only_tasks_of(tracked.job.id, tracked.run)
         await (await self.app.open_form()).start_from_run(tracked.run, changes)

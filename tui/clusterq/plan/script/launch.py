@@ -14,9 +14,10 @@ LINGER_FLAG = f'--task-epilog="{_LINGER_FILE}"'
 
 _NODES_IN_ORDER = 'CLUSTERQ_NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST")'
 
-_NODES_BY_TASK = """\
-# Slurm may number tasks by their place in the network, so ask them where they are.
-CLUSTERQ_NODES=$(srun --label --export=ALL printenv SLURMD_NODENAME | sort -n | sed 's/.* //')"""
+NODES_BY_TASK = """\
+# Slurm may number tasks by their place in the network, so ask them where they are. A site's prolog may print too.
+CLUSTERQ_NODES=$(srun --export=ALL sh -c 'echo "task $SLURM_PROCID on $SLURMD_NODENAME"' |
+    sort -nk2 | sed -n 's/^task [0-9]* on //p')"""
 
 _HEAD_ADDRESS = """\
 head_node=${CLUSTERQ_NODES%%$'\\n'*}
@@ -52,7 +53,7 @@ exec "$@\""""
 def rendezvous(plan: Plan) -> str:
     given = plan.runtime.env
     parts = [
-        _NODES_BY_TASK if plan.launch.launcher == "srun" else _NODES_IN_ORDER,
+        NODES_BY_TASK if plan.launch.launcher == "srun" else _NODES_IN_ORDER,
         "" if "MASTER_ADDR" in given else _HEAD_ADDRESS,
         "" if "MASTER_PORT" in given else _FREE_PORT,
         "export CLUSTERQ_NODES" if plan.comm_test else "",

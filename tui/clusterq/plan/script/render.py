@@ -5,6 +5,8 @@ from clusterq.plan.script import container, environment, launch, packages, reque
 from clusterq.plan.script.directives import directive_lines
 from clusterq.plan.script.shell import RUN_DIR, quote
 
+MAKE_RUN_DIR_ABSOLUTE = f"[[ {RUN_DIR} == /* ]] || CLUSTERQ_RUN_DIR=$PWD/{RUN_DIR}"
+
 
 def render(plan: Plan) -> str:
     """The same text wherever the run directory is: that is the script's argument."""
@@ -32,6 +34,7 @@ def _run_directory(plan: Plan) -> str:
     name = "exit-$SLURM_ARRAY_TASK_ID.json" if plan.resources.array else "exit.json"
     return f"""\
 export CLUSTERQ_RUN_DIR=${{1:-$PWD/clusterq-$SLURM_JOB_ID}}
+{MAKE_RUN_DIR_ABSOLUTE}
 set --
 mkdir -p "{RUN_DIR}"
 

@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from clusterq.plan.model import CommTest, Plan, Quantize, Section
 from clusterq.plan.payload import PACKAGE, REQUIREMENTS
 from clusterq.plan.script.container import derived_mounts
-from clusterq.plan.script.launch import LINGER_FLAG, linger
 from clusterq.plan.script.render import render
+from clusterq.sbatch.importer.earlier import as_first_released
 from clusterq.sbatch.importer.result import Imported, Tangled
 from clusterq.sbatch.request import whole_number
 from clusterq.sbatch.script import Script
 from clusterq.sbatch.shell.model import Assignment, Command
 
 _OWN_SRUN_FLAGS = ("--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--label")
-_PREFIX = re.compile(r"clusterq_(?=exit_file|max_retries|warned)")
 _OWN_VARIABLES = {"PYTHONUNBUFFERED": "1"}
 
 
@@ -47,12 +46,9 @@ def import_rendered(script: Script, imported: Imported) -> None:
         else:
             _take_launch(script, own, made, imported)
         plan = Plan.model_validate(imported.values)
-        again = render(plan)
+        again = render(plan) if _values(made, "clusterq_exit_file") else as_first_released(plan)
     except (ValueError, LookupError):
         raise Tangled("it was changed after clusterq wrote it") from None
-    if LINGER_FLAG not in script.source.text:
-        # The first release wrote none.
-        again = again.replace(linger(plan), "").replace(f" {LINGER_FLAG}", "")
     theirs, ours = _code_lines(script.source.text), _code_lines(again)
     if [text for _, text in theirs] != [text for _, text in ours]:
         changed = (number for (number, text), (_, own) in zip(theirs, ours, strict=False) if text != own)
@@ -60,8 +56,7 @@ def import_rendered(script: Script, imported: Imported) -> None:
 
 
 def _code_lines(text: str) -> list[tuple[int, str]]:
-    # The first release gave its variables no prefix.
-    lines = enumerate((line.strip() for line in _PREFIX.sub("", text).split("\n")), start=1)
+    lines = enumerate((line.strip() for line in text.split("\n")), start=1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
@@ -123,7 +118,7 @@ def _take_runtime(commands: list[Command], made: list[Assignment], imported: Imp
 def _take_launch(script: Script, commands: list[Command], made: list[Assignment], imported: Imported) -> None:
     keys = imported.keys
     steps = [command for command in commands if command.own_step and not command.place.branches]
-    step, *_ = (command for command in steps if command.inner)
+    step, *_ = (command for command in steps if command.inner and not command.place.captured)
     _take_program(_values(made, "program"), imported)
     container = _values(made, "container")
     flags = [word.text for word in step.words[1:]]

@@ -21,8 +21,8 @@ _EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithme
 _PARAMETER = re.compile(
     r"\$\{?([A-Za-z_]\w*|\d+|[@*?!#$])(\[[@*]])?(?:(:?[-=?+]).*)?}?", re.DOTALL | re.ASCII
 )
-# The grammar misses some variables in here-documents, so plain text is searched for them too.
-_SPECIAL = r"|\$[A-Za-z_]\w*|\$\{\w+}|`[^`]*`"
+# The parser is shown no `$NAME`, and misses the others in some here-documents.
+_SPECIAL = r"|\$[A-Za-z_]\w*|\$\d|\$\{\w+}|`[^`]*`"
 _IN_BARE_TEXT = re.compile(r"\\.|^~(?=/|$)|[*?]" + _SPECIAL, re.DOTALL | re.ASCII)
 _IN_QUOTES = re.compile(r'\\[$`"\\\n]' + _SPECIAL, re.ASCII)
 _IN_HEREDOC = re.compile(r"\\[$`\\\n]" + _SPECIAL, re.ASCII)
@@ -129,7 +129,6 @@ class Expander:
             return
         start = None
         for child in node.children:
-            # The grammar sometimes parts a `$` from its name.
             if child.type in ("word", "$", "number", "variable_name") and not child.child_count:
                 start = child.start_byte if start is None else start
                 continue
@@ -159,7 +158,8 @@ class Expander:
                 yield Part(written[start : match.start()])
             found, start = written[match.start() : match.end()], match.end()
             if found.text[0] == "$":
-                yield from self._variable(found.text.strip("${}"), found, shell)
+                parts = self._variable(found.text.strip("${}"), found, shell)
+                yield from (part._replace(splits=special is _IN_BARE_TEXT) for part in parts)
             elif found.text.startswith("`#"):
                 # The idiom for a comment inside a continued command.
                 continue
@@ -212,9 +212,11 @@ class Expander:
             while pending:
                 child = pending.pop()
                 if child.type in ("variable_name", "special_variable_name"):
-                    parts = self._variable(code.text(child), code.word(child), shell, every=True)
+                    parts = self._variable(
+                        code.text(child).removeprefix("$") or "$", code.word(child), shell, every=True
+                    )
                     inputs.append(self._joined(parts).text)
-                elif child.type in (*_EXPANSIONS, "string"):
+                elif child.type in (*_EXPANSIONS, "string") or not child.child_count:
                     inputs.append(self.value(child, code, shell).text)
                 else:
                     pending += child.named_children

@@ -15,6 +15,9 @@ from clusterq.sbatch.shell.model import TooTangled, Word
 # `<account>` would otherwise be read as two redirections.
 ANGLE_PLACEHOLDER = re.compile(r"(?<![<\\])<(?! )[A-Za-z][\w ./:@-]{0,80}(?<![ /])(?<! \d)>(?!&)")
 
+# The grammar ends some words at these. Shown as plain text, they are left for the expander to find.
+_BREAKS_WORDS = re.compile(r"(\\[ \t$]|\$(?=\w)|(?<==)#)|\\.|\$\$")
+
 _PARSE_SECONDS = 3
 # The parser's memory grows with the square of an unfinished pipeline's length.
 _MAX_PIPES = 2000
@@ -72,7 +75,6 @@ class Code:
 
 def _for_parser(text: str) -> bytes:
     """ASCII of the same length, without the valid forms that the grammar stumbles over."""
-    text = re.sub(r"(\$\w{1,200})[^\0-\x7f]", r"\1%", text, flags=re.ASCII)
     text = re.sub(r"[^\x01-\x7f]", "_", text)
     text = ANGLE_PLACEHOLDER.sub(lambda match: "_" * len(match[0]), text)
     text = re.sub(r"`#[^`\n]*`", lambda match: " " * len(match[0]), text)
@@ -81,6 +83,7 @@ def _for_parser(text: str) -> bytes:
     )
     text = re.sub(r"(?<!\\)(\\\\)+(?=')", lambda match: "%" * len(match[0]), text)
     text = re.sub(r"\b10#(?=\$)", "   ", text)
+    text = _BREAKS_WORDS.sub(lambda match: "_" * len(match[0]) if match[1] else match[0], text)
     # The grammar would join the line after an empty one to the command.
     text = re.sub(r"(?<!\\)\\(?=\n[ \t]*(\n|$))", " ", text)
     return (text + "\n").encode()
