@@ -1,4 +1,3 @@
-import re
 import subprocess
 import time
 import tomllib
@@ -168,8 +167,8 @@ def test_an_edit_to_a_rendered_script_is_not_lost():
     assert "The body is kept" in remarks
 
 
-PIECES = r"""$D ${D} $S ${S} "$S" $E "$E" ${D:-x} $1 "${A[@]}" ${A[0]} a 7 / - _ . : , + @ % # é --x= 'q r' '$D' "a$D/b" \$D"""
-PIECES = [*re.findall(r"'[^']*'|\S+", PIECES), "\\ ", '""']
+VARIABLES = '$D ${D} $S ${S} "$S" $E "$E" ${D:-x} $1 "${A[@]}" ${A[0]} "a$D/b"'.split()
+PIECES = [*VARIABLES, *"a7/-_.:,+@%#é", "--x=", "'q r'", "'$D'", "\\$D", "\\ ", '""']
 USES = ["show x{}", 'V={}\nshow "$V"', "export V={}\nshow $V", 'L=(x{})\nshow "${{L[@]}}"']
 
 
