@@ -112,6 +112,7 @@ def test_a_gated_model_passes_with_a_token_and_only_headers_are_read(hub, tmp_pa
 
 
 def test_fetch_takes_what_the_job_needs_and_then_it_passes_offline(hub, tmp_path):
+    hub.repos["org/open"] |= {"consolidated.safetensors": b"the same weights again"}
     fetched = clusterq_json("fetch", "org/open", "--cache=shared")
     assert hub.fetched == {"config.json", "model.safetensors", *NEWS["files"]}
     assert fetched["model"].startswith(f"{tmp_path}/shared/hub/")
