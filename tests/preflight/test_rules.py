@@ -133,7 +133,6 @@ def test_a_folder_on_the_login_nodes_own_disk():
         ("node-count", cluster(max_nodes=2), {"nodes": 3}, {"nodes": 2}),
         ("node-count", cluster(max_nodes=2), {"nodelist": "n[1-3]"}, {"nodelist": "n[1-2]"}),
         ("memory", cluster(max_memory_per_cpu_mib=2000), {"mem": "200G"}, {"mem": "128000M"}),
-        ("memory", cluster(max_memory_per_cpu_mib=2000), {"mem": "0"}, {"mem": ""}),
         ("node-count", cluster(), {"nodes": 5}, {"nodes": 4}),
         ("nodes-down", cluster(node(), node("n2", state=("DOWN",))), {"nodes": 2}, {"nodes": 1}),
         ("gpu-count", cluster(), {"gpus_per_node": 9}, {"gpus_per_node": 8}),

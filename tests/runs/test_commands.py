@@ -33,6 +33,7 @@ def test_a_job_from_submit_to_cancel(sandbox):
     assert "no quantization" in clusterq("report", job["job_id"], status=2).stderr
     clusterq("cancel", job["job_id"])
     assert "ended as CANCELLED" in clusterq("logs", "-f", job["job_id"], status=1).stderr
+    assert clusterq_json("jobs", "--active") == []
     assert json.loads((folder / "exit.json").read_text())["status"] != 0
     assert "already ended" in clusterq("cancel", job["job_id"]).stdout
 

@@ -1,12 +1,13 @@
 """Listing jobs, acting on them, and reading their results."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.runs.lookup import find_job, id_meant, refresh
-from clusterq.runs.tracking import TrackedJob
+from clusterq.runs.tracking import TrackedJob, list_tracked
 from clusterq.slurm.arrays import task_count
 from clusterq.slurm.jobs import Job, control
 
@@ -24,8 +25,13 @@ def as_json(tracked: TrackedJob) -> dict[str, Any]:
     }
 
 
-def active_first(jobs: list[TrackedJob]) -> list[TrackedJob]:
-    return sorted(jobs, key=lambda item: (item.job.has_ended, -(item.job.submitted or 0), item.job.id))
+def listing(
+    *, days: int | None, everyone: bool = False, on_damaged: Callable[[ClusterqError], None] = lambda _: None
+) -> list[TrackedJob]:
+    """Those that wait or run, then those that ended within `days`; with None, none of those."""
+    found = list_tracked(everyone=everyone, days=days or 0, on_damaged=on_damaged)
+    kept = (item for item in found if days is not None or not item.job.has_ended)
+    return sorted(kept, key=lambda item: (item.job.has_ended, -(item.job.submitted or 0), item.job.id))
 
 
 def tally(parts: list[TrackedJob]) -> str:

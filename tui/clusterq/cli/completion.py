@@ -29,16 +29,15 @@ def job_ids() -> list[tuple[str, str]]:
 
 
 def active_job_ids() -> list[tuple[str, str]]:
-    return _jobs(0)
+    return _jobs(None)
 
 
-def _jobs(days: int) -> list[tuple[str, str]]:
-    from clusterq.actions.jobs import active_first
+def _jobs(days: int | None) -> list[tuple[str, str]]:
+    from clusterq.actions.jobs import listing
     from clusterq.base.text import printable
-    from clusterq.runs.tracking import list_tracked
 
     with suppress(ClusterqError):
-        found = active_first(list_tracked(days=days))
+        found = listing(days=days)
         return [(job.id, printable(f"{job.name}, {job.state}")) for job, _, _ in found if job.id]
     return []
 

@@ -30,24 +30,20 @@ def jobs(
     everyone: Annotated[
         bool, typer.Option("--all", help="Everyone's jobs in the queue, not only yours.")
     ] = False,
-    days: Annotated[
-        int, typer.Option(min=0, max=36500, help="How far back to list your ended jobs; 0 for none.")
-    ] = 7,
+    days: Annotated[int, typer.Option(min=0, max=36500, help="How far back to list your ended jobs.")] = 7,
+    active: Annotated[bool, typer.Option("--active", help="Only the jobs that wait or run.")] = False,
     json_output: JsonFlag = False,
 ) -> None:
     """List your jobs: those in the queue, then those that have ended.
 
     Example: clusterq jobs --days 30
     """
-    from clusterq.actions.jobs import active_first, as_json
-    from clusterq.runs.tracking import list_tracked
+    from clusterq.actions.jobs import as_json, listing
 
-    found = active_first(
-        list_tracked(
-            everyone=everyone,
-            days=days,
-            on_damaged=lambda error: print_problem("warning", error.cause, error.fix),
-        )
+    found = listing(
+        everyone=everyone,
+        days=None if active else days,
+        on_damaged=lambda error: print_problem("warning", error.cause, error.fix),
     )
     if json_output:
         print_json([as_json(tracked) for tracked in found])

@@ -90,10 +90,8 @@ def _check_nodes(plan: Plan, partition: Partition, cluster: Cluster) -> Iterator
         filter(None, (max(node.memory_mib for node in nodes), partition.max_memory_per_node_mib)), default=0
     )
     if per_cpu := partition.max_memory_per_cpu_mib:
-        # Slurm gives a job more CPUs to cover its memory, as far as the node has them. 0 asks for all of it.
+        # Slurm gives a job more CPUs to cover its memory, as far as the node has them.
         most_memory = min(most_memory, per_cpu * max(node.cpus for node in nodes))
-        if resources.mem == "0" and not partition.max_memory_per_node_mib:
-            memory = min(node.memory_mib for node in nodes)
     fitting = [node for node in nodes if node.cpus >= cpus and node.memory_mib >= memory]
     working = [node for node in fitting if node.availability is not Availability.UNAVAILABLE]
     if cpus > most_cpus:

@@ -150,9 +150,7 @@ def list_tracked(
     # A job that has waited or run for longer still has its run directory.
     oldest = min([since, *(job.submitted - 3600 for job in queued if job.submitted and job.user == user)])
     runs = [run for run in iter_runs(max(oldest, 0), on_damaged) if run.cluster == cluster_name()]
-    if not days:
-        return [item for item in join(queued, [], runs) if not item.job.has_ended]
-    return with_forgotten_tasks(join(queued, list_history(user=user, days=days), runs))
+    return with_forgotten_tasks(join(queued, list_history(user=user, days=days) if days else [], runs))
 
 
 def just_submitted(run: Run) -> TrackedJob:
