@@ -41,6 +41,8 @@ def test_history_outlives_the_controller(own_sandbox):
     jobs = {state: submit_shell(script) for state, script in (("COMPLETED", "true"), ("FAILED", "exit 3"))}
     jobs |= {state: submit_shell("echo started; sleep 600") for state in ("CANCELLED", "UNKNOWN")}
     wait_until(lambda: all("started" in log_of(jobs[state]) for state in ("CANCELLED", "UNKNOWN")))
+    for state in ("COMPLETED", "FAILED"):
+        wait_for_state(jobs[state]["job_id"], state)
     own_sandbox.down()
     Path(jobs["UNKNOWN"]["run_dir"], "exit.json").unlink()
     assert "rank 0" in clusterq("logs", jobs["FAILED"]["job_id"]).stdout
