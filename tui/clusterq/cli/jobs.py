@@ -101,8 +101,8 @@ def logs(
     printed = [following.print_lines(lines, rank) for lines in read_log(path)]
     if rank is not None and not any(printed):
         say(f"No line of this log is labelled as rank {rank}'s.")
-    if tally(parts):
-        say(f"That is the log of {tracked.job.id}. {tally(parts)} Name another task, or add -f for all.")
+    if tasks := tally(parts):
+        say(f"That is the log of {tracked.job.id}. {tasks} Name another task, or add -f for all.")
     if not stderr and tracked.log_path("stderr") != path:
         say("This job's stderr has a file of its own; see it with --stderr.")
 

@@ -1,7 +1,6 @@
 """Finding one job, with all its tasks or components, in Slurm and in the run directories."""
 
 import os
-import re
 from pathlib import Path
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
@@ -10,7 +9,7 @@ from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
 from clusterq.runs.tracking import TrackedJob, cluster_name, from_files, join, with_forgotten_tasks
 from clusterq.slurm.arrays import task_numbers, task_ranges
-from clusterq.slurm.jobs import JOB_ID, list_history, list_jobs
+from clusterq.slurm.jobs import JOB_ID, list_history, list_jobs, parent_id_of
 
 # How well a task speaks for its array. One that runs comes first, and any other state is a failure.
 _ORDER = {"PENDING": 1, "CANCELLED": 3, "UNKNOWN": 4, "COMPLETED": 5}
@@ -30,7 +29,7 @@ def find_parts(reference: str) -> list[TrackedJob]:
             )
         return _of_run(Run.load(Path(reference).absolute()))
     damaged: list[ClusterqError] = []
-    parent_id = reference.partition("_")[0].partition("+")[0]
+    parent_id = parent_id_of(reference)
     runs = [run for run in iter_runs(on_damaged=damaged.append) if run.job_id in (parent_id, None)]
     try:
         found = _ask_slurm(reference, [run for run in runs if run.cluster == cluster_name()], in_full=True)
@@ -50,7 +49,7 @@ def id_meant(reference: str, found: TrackedJob) -> str:
     """What a reference stands for, as Slurm's commands take it: the whole job, or some of an array's tasks."""
     if not JOB_ID.fullmatch(reference):
         return found.job.parent_id
-    return reference if re.split("[_+]", reference)[0] == found.job.parent_id else found.job.id
+    return reference if parent_id_of(reference) == found.job.parent_id else found.job.id
 
 
 def refresh(tracked: TrackedJob, job_id: str) -> list[TrackedJob]:

@@ -37,23 +37,23 @@ def remember(run: Run, jobs: Iterable[Job]) -> None:
     ended = {job.id: {key: getattr(job, key) for key in _REMEMBERED} for job in jobs if job.has_ended}
     with suppress(ClusterqError):
         if whole := ended.pop(run.job_id or "", None):
-            _add_to(run.folder / "outcome.json", whole)
+            path = run.folder / "outcome.json"
+            _add_to(path, read_json(path) or {}, whole)
         if not ended:
             return
         path = run.folder / "parts.json"
+        earlier = read_json(path) or {}
         if run.workload != "script":
             # Of an array's thousands of tasks, those that completed at the first try have said so themselves.
-            earlier = read_json(path) or {}
             ended = {
                 part: end
                 for part, end in ended.items()
                 if end["state"] != "COMPLETED" or "+" in part or part in earlier
             }
-        _add_to(path, ended)
+        _add_to(path, earlier, ended)
 
 
-def _add_to(path: Path, news: dict[str, Any]) -> None:
-    stored = read_json(path) or {}
+def _add_to(path: Path, stored: dict[str, Any], news: dict[str, Any]) -> None:
     if any(stored.get(key, ...) != value for key, value in news.items()):
         write_json(path, stored | news)
 

@@ -14,7 +14,7 @@ from clusterq.runs.outcome import jobs_from_files, remember
 from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
 from clusterq.slurm import commands, scontrol
-from clusterq.slurm.arrays import task_count, task_ranges
+from clusterq.slurm.arrays import array_size, task_count, task_ranges
 from clusterq.slurm.jobs import Job, current_user, list_history, list_jobs
 from clusterq.slurm.log_pattern import find_log
 
@@ -111,7 +111,7 @@ def with_forgotten_tasks(tracked: list[TrackedJob]) -> list[TrackedJob]:
     for tasks in arrays.values():
         run, told = tasks[0].run, {item.job: item for item in tasks}
         assert run
-        expected = sum(map(len, task_ranges(run.array)))
+        expected = array_size(run.array)
         is_whole = 0 < expected <= sum(task_count(job.id) for job in told if job.task)
         jobs = told if is_whole else jobs_from_files(run, told)
         others += [told.get(job) or TrackedJob(job, run, "run") for job in jobs]

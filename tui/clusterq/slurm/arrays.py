@@ -15,6 +15,10 @@ def task_numbers(tasks: str) -> set[int]:
     return {number for numbers in task_ranges(tasks) for number in numbers}
 
 
+def array_size(tasks: str) -> int:
+    return sum(map(len, task_ranges(tasks)))
+
+
 def task_count(job_id: str) -> int:
     """Slurm lists the tasks that wait as one record, such as 12_[4-9]."""
-    return sum(map(len, task_ranges(job_id.partition("_[")[2]))) or 1
+    return array_size(job_id.partition("_[")[2]) or 1

@@ -68,12 +68,16 @@ class Job(NamedTuple):
     @property
     def parent_id(self) -> str:
         """The id that sbatch gave: the job's own, or that of its array or heterogeneous job."""
-        return self.id.partition("_")[0].partition("+")[0]
+        return parent_id_of(self.id)
 
     @property
     def task(self) -> str:
         """Of an array: the task's number, or several in brackets."""
         return self.id.partition("_")[2]
+
+
+def parent_id_of(job_id: str) -> str:
+    return job_id.partition("_")[0].partition("+")[0]
 
 
 def current_user() -> str:

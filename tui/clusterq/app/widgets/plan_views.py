@@ -15,7 +15,7 @@ from clusterq.base.units import counted, format_bytes
 from clusterq.plan.model import Plan
 from clusterq.preflight.memory import MemoryEstimate
 from clusterq.preflight.shapes import Shape
-from clusterq.slurm.arrays import task_ranges
+from clusterq.slurm.arrays import array_size
 from clusterq.slurm.jobs import Job
 
 _WORST_FIRST = ("error", "warning", "note")
@@ -91,10 +91,7 @@ def submission_view(checked: Checked, instead_of: Job | None) -> RenderableType:
             ("Export", job and job.export_dir),
             ("Command", shlex.join(plan.command)),
             ("Size", _size(plan)),
-            (
-                "Array",
-                array and f"{counted(sum(map(len, task_ranges(array))), 'task')} of that size: {array}",
-            ),
+            ("Array", array and f"{counted(array_size(array), 'task')} of that size: {array}"),
             ("Waits for", plan.resources.dependency),
             ("Time limit", plan.resources.time),
             ("Account", plan.resources.account),
