@@ -12,9 +12,11 @@ PAYLOAD = "payload"
 OUTCOME = "outcome.json"
 PART_OUTCOMES = "parts.json"
 REPLACED_BY = "replaced.json"
+AMENDMENTS = "amendments.jsonl"
 
 # Written by the batch script, and by the launchers and tools that it starts.
 EXIT = "exit.json"
+SLURM_RECORD = "slurm.txt"
 RANK_LOGS = "ranks"
 LINGER = "linger"
 PACKAGES = "packages"
@@ -31,6 +33,11 @@ LM_EVAL_OUTPUT = "lm-eval"
 def task_exit(task: str) -> str:
     """Return the name that an array's task has for `EXIT`."""
     return f"exit-{task}.json"
+
+
+def task_slurm_record(task: str) -> str:
+    """Return the name that an array's task has for `SLURM_RECORD`."""
+    return f"slurm-{task}.txt"
 
 
 def stdout_log(task: str = "") -> str:

@@ -25,6 +25,7 @@ from clusterq.preflight.files import check_shared
 from clusterq.preflight.limits import check_limits
 from clusterq.preflight.memory import MemoryEstimate, MemoryNeeds
 from clusterq.preflight.shapes import Shape, ShapeSearch
+from clusterq.runs.amended_plan import amended, amended_values
 from clusterq.runs.record import Run
 from clusterq.runs.store import default_runs_dir
 from clusterq.runs.submit import submit_draft
@@ -260,14 +261,14 @@ def starting_values(plan_file: Path | None = None, template: str | None = None) 
     return stack(read_template(template) if template else {}, read_values(plan_file) if plan_file else {})
 
 
-def values_of_run(run: Run) -> Values:
-    """Return a run's plan as it was asked for, so that defaults follow whatever is changed."""
+def values_of_run(run: Run, job_id: str = "") -> Values:
+    """Return a run's plan as it was asked for and edited, so that defaults follow whatever is changed."""
     if not run.plan_path.exists():
         raise BadInput(
             f"Job {run.job_id} was a script submitted unchanged, so it has no plan to change.",
             f"Edit {run.script} and submit it again, or turn it into a plan with `clusterq import`.",
         )
-    values = without(read_values(run.plan_path), run.defaulted)
+    values = without(amended_values(run, job_id), amended(run, job_id).defaulted)
     # The file spells out every key, and an empty list would read as the wish to clear a profile's.
     for name, table in values.items():
         if isinstance(table, dict):
@@ -281,12 +282,12 @@ class PlanOfRun(NamedTuple):
     notes: list[Finding]
 
 
-def rerun(run: Run, changes: Values, site: str | None = None) -> PlanOfRun:
+def rerun(run: Run, changes: Values, site: str | None = None, job_id: str = "") -> PlanOfRun:
     profile = load_profile(site)
     if not site:
         # The run's plan already holds what its profile said, so only a profile that is named is laid over it.
         profile = Profile(profile.path, run.folder.parent, profile.gpu_memory_gib)
-    before = values_of_run(run)
+    before = values_of_run(run, job_id)
     # The job keeps its commits, so that it can use its save.
     model = before.get("quantize", {}).get("model")
     if changes.get("quantize", {}).get("model", model) != model:
