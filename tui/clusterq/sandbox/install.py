@@ -15,7 +15,7 @@ from filelock import FileLock
 from clusterq.base.errors import SlurmUnreachable
 from clusterq.base.folders import cache_dir
 
-CLIENTS = ("sacct", "sacctmgr", "salloc", "sbatch", "scancel", "scontrol", "sdiag", "sinfo", "squeue", "srun")
+CLIENTS = "sacct sacctmgr salloc sbatch scancel scontrol sdiag sinfo sprio squeue srun sshare".split()
 # Marks a folder of a sandbox's wrappers, which are no installation.
 WRAPPERS_MARK = ".clusterq-sandbox"
 
