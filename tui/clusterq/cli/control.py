@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 def _jobs_argument(complete: Callable[[], list[tuple[str, str]]]) -> Any:
     return typer.Argument(
-        metavar="JOB...", help="Job ids, or run directories.", show_default=False, autocompletion=complete
+        metavar="JOB...",
+        help="Job ids, names, run directories, or last.",
+        show_default=False,
+        autocompletion=complete,
     )
 
 
@@ -66,6 +69,7 @@ def requeue(
 
 def _act_on_each(verb: "Verb", references: list[str], json_output: bool) -> None:
     from clusterq.runs.lookup import RunIndex
+    from clusterq.runs.names import job_to_change
     from clusterq.services.job_control import RULES, act_on
 
     index, done_key = RunIndex(), RULES[verb].done.lower()
@@ -73,7 +77,8 @@ def _act_on_each(verb: "Verb", references: list[str], json_output: bool) -> None
     status = 0
     for reference in references:
         try:
-            result = act_on(verb, reference, index)
+            meant = job_to_change(reference)
+            result = act_on(verb, meant.reference, index)
         except SlurmUnreachable:
             raise
         except ClusterqError as error:
@@ -85,6 +90,8 @@ def _act_on_each(verb: "Verb", references: list[str], json_output: bool) -> None
         results.append({"job_id": result.job_id, done_key: result.changed})
         if not json_output:
             out.print(result.message, soft_wrap=True)
+        if meant.namesakes:
+            print_problem("warning", *meant.left_alone(reference))
     if json_output:
         print_json(results)
     raise typer.Exit(status)

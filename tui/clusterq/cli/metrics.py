@@ -22,7 +22,7 @@ def metrics(
         str,
         typer.Argument(
             metavar="JOB|LOGFILE",
-            help="A job id, a run directory, a log, or TensorBoard's event file or folder.",
+            help="A job id or name, last, a run directory, a log, or TensorBoard's event file or folder.",
             show_default=False,
             autocompletion=completion.job_ids,
         ),

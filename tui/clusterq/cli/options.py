@@ -12,7 +12,7 @@ JobArgument = Annotated[
     str,
     typer.Argument(
         metavar="JOB",
-        help="A job id, or a run directory.",
+        help="A job id, a run directory, a name for its latest job, or last.",
         show_default=False,
         autocompletion=completion.job_ids,
     ),

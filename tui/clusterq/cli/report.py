@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from clusterq.cli import completion
 from clusterq.cli.options import JsonFlag
 from clusterq.cli.output import (
     out,
@@ -13,7 +14,10 @@ from clusterq.cli.output import (
 _JobOrFolder = Annotated[
     str,
     typer.Argument(
-        metavar="JOB", help="A job id, a run directory, or an export's folder.", show_default=False
+        metavar="JOB",
+        help="A job id or name, last, a run directory, or an export's folder.",
+        show_default=False,
+        autocompletion=completion.job_ids,
     ),
 ]
 

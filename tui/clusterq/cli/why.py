@@ -24,7 +24,7 @@ def why(
         typer.Argument(
             autocompletion=completion.job_ids,
             metavar="JOB|LOGFILE",
-            help="A job id, a run directory, or a log.",
+            help="A job id or name, last, a run directory, or a log.",
             show_default=False,
         ),
     ],

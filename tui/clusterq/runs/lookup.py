@@ -7,7 +7,8 @@ from pathlib import Path
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.base.units import number_ranges
 from clusterq.runs.listing import join, with_forgotten_tasks
-from clusterq.runs.record import Run, is_run_folder
+from clusterq.runs.names import NAME_PREFIX, has_job_named, is_name, meaning_of
+from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
 from clusterq.runs.tracking import TrackedJob, cluster_name, from_files
 from clusterq.slurm.arrays import task_numbers, task_ranges
@@ -38,16 +39,14 @@ class RunIndex:
 
 
 def find_parts(reference: str, index: RunIndex | None = None) -> list[TrackedJob]:
-    """Find a job by its id or run directory. While Slurm is down, a run that has ended is still found.
+    """Find a job by its id, run directory, name or `last`. While Slurm is down, a run that has ended is found.
 
     Of an array, the task that speaks for it comes first: one that runs, else one that waits, else one that failed.
     """
     index = index or RunIndex()
+    if is_name(reference):
+        reference = meaning_of(reference).reference
     if not JOB_ID.fullmatch(reference):
-        if not is_run_folder(Path(reference)):
-            raise BadInput(
-                f"{reference} is neither a job id nor a run directory.", "`clusterq jobs` lists your jobs."
-            )
         return _of_run(Run.load(Path(reference).absolute()), index)
     parent_id = parent_id_of(reference)
     try:
@@ -195,6 +194,8 @@ def _no_such_job(job_id: str, runs: list[Run], damaged: list[ClusterqError]) -> 
     elsewhere = [run.cluster for run in runs if run.job_id and run.cluster != cluster_name()]
     if elsewhere:
         fix = f"You have one on {elsewhere[0]}. {_how_to_reach(elsewhere[0])}"
+    elif has_job_named(job_id):
+        fix = f"For the job of that name, write {NAME_PREFIX}{job_id}."
     return BadInput(f"There is no job {job_id} on {cluster_name()}.{hint}", fix)
 
 

@@ -23,12 +23,15 @@ def _stamp(seconds: float) -> str:
     return time.strftime("%Y%m%d-%H%M%S", time.gmtime(seconds))
 
 
+def _label(job_name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", job_name, flags=re.ASCII)[:40]
+
+
 @contextmanager
 def run_folder(runs_dir: Path | None, job_name: str) -> Iterator[Path]:
     """Make a private folder and its link in the index. Both are removed again if it cannot be filled."""
-    label = re.sub(r"[^\w.-]+", "_", job_name, flags=re.ASCII)[:40]
     parent = (runs_dir or default_runs_dir()).absolute()
-    folder = parent / f"{_stamp(time.time())}-{label}-{os.urandom(3).hex()}"
+    folder = parent / f"{_stamp(time.time())}-{_label(job_name)}-{os.urandom(3).hex()}"
     try:
         # It will hold the user's script, variables and logs, and any of those may hold a key.
         folder.mkdir(mode=0o700, parents=True)
@@ -72,22 +75,31 @@ def _cannot_prepare(folder: Path, fault: OSError) -> ClusterqError:
 
 
 def iter_runs(
-    since: float = 0, on_damaged: Callable[[ClusterqError], None] = lambda _: None
+    since: float = 0, on_damaged: Callable[[ClusterqError], None] = lambda _: None, name: str | None = None
 ) -> Iterator[Run]:
-    """Yield the runs, newest first. Names start with their time, so older folders are never opened."""
+    """Yield the runs, newest first, or only those of that name.
+
+    A folder is named after its time and its job, so the other folders are never opened.
+    """
     try:
         entries = sorted(os.scandir(default_runs_dir()), key=lambda entry: entry.name, reverse=True)
     except OSError:
         return
     oldest = _stamp(since)
+    label = "" if name is None else f"-{_label(name)}-"
     for entry in entries:
         if entry.name < oldest:
             return
+        if label not in entry.name:
+            continue
         folder = Path(entry.path)
         folder = folder.parent / folder.readlink() if entry.is_symlink() else folder
         # Without run.json it is being made at this moment, or was purged from scratch.
         if is_run_folder(folder):
             try:
-                yield Run.load(folder)
+                run = Run.load(folder)
             except ClusterqError as error:
                 on_damaged(error)
+                continue
+            if name in (None, run.name):
+                yield run

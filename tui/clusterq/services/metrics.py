@@ -6,9 +6,8 @@ from pathlib import Path
 from clusterq.base.errors import BadInput
 from clusterq.logs.reader import LogFile
 from clusterq.plan.metric_patterns import MetricPattern
-from clusterq.runs.record import is_run_folder
+from clusterq.runs.names import means_job
 from clusterq.services.jobs import find_and_record, tasks_in_words
-from clusterq.slurm.jobs import JOB_ID
 from clusterq.telemetry.event_files import find_event_files, run_folders
 from clusterq.telemetry.metrics import Metrics
 from clusterq.telemetry.metrics_reader import MetricsReader
@@ -21,11 +20,11 @@ def read_metrics(source: str, patterns: list[str]) -> tuple[Metrics, list[str]]:
     """Return the metrics, and sentences on what the user should know of them."""
     compiled = [_compile(pattern) for pattern in patterns]
     path, notes = Path(source), []
-    is_path = os.path.lexists(path) and not JOB_ID.fullmatch(source) and not is_run_folder(path)
-    if is_path:
+    is_job = means_job(source)
+    if not is_job and os.path.lexists(path):
         reader = MetricsReader(None, _files_at(path), compiled, max_points=_MAX_POINTS, is_complete=True)
         nothing = f"No metrics were found in {source}."
-    elif not os.path.lexists(path) and ("/" in source or path.suffix in (".log", ".out", ".err", ".txt")):
+    elif not is_job:
         raise BadInput(f"There is no file or run directory at {source}.", "Check the path, or give a job id.")
     else:
         parts = find_and_record(source)

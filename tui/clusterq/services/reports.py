@@ -6,6 +6,7 @@ from pathlib import Path
 
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.runs.events import EventReader
+from clusterq.runs.names import means_job
 from clusterq.runs.record import is_run_folder
 from clusterq.runs.report import StoredReport
 from clusterq.runs.store import iter_runs
@@ -29,6 +30,8 @@ def find_report(reference: str) -> tuple[StoredReport, TrackedJob | None]:
         return report, None
     if (folder / EVENTS).is_dir():
         raise _no_report_yet(folder)
+    if not any(folder.glob("*.safetensors")) and means_job(reference):
+        return _of_job(reference)
     return _of_export(folder), None
 
 

@@ -19,14 +19,15 @@ from clusterq.explain.pending import explain_pending
 from clusterq.explain.remedies import remedy_for
 from clusterq.plan.flags import PANELS
 from clusterq.runs.lookup import refresh, require_known_state
-from clusterq.runs.record import Run, is_run_folder
+from clusterq.runs.names import means_job
+from clusterq.runs.record import Run
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.job_replace import waiting_for
 from clusterq.services.jobs import find_and_record, tasks_in_words
 from clusterq.services.planning import Planner, describe_start, only_tasks_of, values_of_run
 from clusterq.slurm.cluster import Cluster
-from clusterq.slurm.jobs import JOB_ID, Job
+from clusterq.slurm.jobs import Job
 from clusterq.workloads.remedy import Remedy
 
 _NO_FAILURE = ("COMPLETED", "CANCELLED", "UNKNOWN")
@@ -38,9 +39,9 @@ _NEW_JOB_SECONDS = 60
 
 
 def why(reference: str) -> tuple[Diagnosis, TrackedJob | None]:
-    """Explain a job id, a run directory or a log file. A log whose name is a number is given as ./NAME."""
+    """Explain a job or a log file. A log whose name is a number or a job's is given as ./NAME."""
     path = Path(reference)
-    if JOB_ID.fullmatch(reference) or is_run_folder(path):
+    if means_job(reference):
         return why_parts(find_and_record(reference))
     if not os.path.lexists(path):
         raise BadInput(

@@ -1,0 +1,195 @@
+"""Which job a name or `last` stands for. Jobs that clusterq did not submit count too, while Slurm knows them."""
+
+import math
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable, did_you_mean
+from clusterq.runs.record import Run, is_run_folder
+from clusterq.runs.store import iter_runs
+from clusterq.runs.tracking import cluster_name
+from clusterq.slurm.jobs import JOB_ID, Job, current_user, list_history, list_jobs
+
+LAST = "last"
+# What follows this is a name, even if it looks like an id, a path or `last`.
+NAME_PREFIX = "name:"
+
+_ACCOUNTING_DAYS = 30
+# Folders are listed by the second in which they were begun, so their order is only nearly that of the runs.
+_DISORDER_SECONDS = 5
+_RUNS_FOR_A_SUGGESTION = 200
+_IDS_IN_A_WARNING = 20
+_LOG_SUFFIXES = (".log", ".out", ".err", ".txt")
+
+
+class Meaning(NamedTuple):
+    # A run directory, or else a job id.
+    reference: str
+    # The ids of the other jobs of that name that wait or run.
+    namesakes: tuple[str, ...] = ()
+    # Why the user may have meant another job. A command that changes the job refuses then.
+    doubt: str = ""
+
+    def left_alone(self, typed: str) -> tuple[str, str]:
+        """Return the warning about the namesakes, and its fix."""
+        ids = " ".join(self.namesakes[:_IDS_IN_A_WARNING])
+        if len(self.namesakes) > _IDS_IN_A_WARNING:
+            ids += f" and {len(self.namesakes) - _IDS_IN_A_WARNING} more"
+        message = f"{typed} means the latest job of that name. Others of that name wait or run: {ids}."
+        return message, "They were left alone; give their ids if you mean them."
+
+
+def is_name(reference: str) -> bool:
+    """Tell whether it is a name or `last`, as opposed to an id or a run directory."""
+    return not JOB_ID.fullmatch(reference) and not (reference and is_run_folder(Path(reference)))
+
+
+def as_reference(name: str) -> str:
+    """Return what to type for the job of that name."""
+    is_plain = is_name(name) and name != LAST and not name.startswith((NAME_PREFIX, "-"))
+    return name if is_plain else NAME_PREFIX + name
+
+
+def meaning_of(reference: str) -> Meaning:
+    """Return the user's latest job of that name, or of any name for `last`. This cluster's jobs come first."""
+    name = None if reference == LAST else reference.removeprefix(NAME_PREFIX)
+    try:
+        queued = list_jobs(user=current_user())
+        run, newer_elsewhere = _latest_runs(name, cluster_name())
+    except SlurmUnreachable:
+        # The run directories may answer alone. Whoever opens the run finds out whether it has ended.
+        if run := _newest(_submitted_runs(name)):
+            return Meaning(str(run.folder))
+        raise
+    jobs = _called(name, queued)
+    accounted = list_history(user=current_user(), days=_days_to_search(run, jobs))
+    job = _latest_job([*jobs, *_called(name, accounted)], run)
+    if job:
+        meant, job_id = job.parent_id, job.parent_id
+    elif run:
+        meant, job_id = str(run.folder), run.job_id or ""
+    elif newer_elsewhere:
+        return Meaning(str(newer_elsewhere.folder))
+    else:
+        raise _no_such_name(name, [*queued, *accounted])
+
+    others = _active_ids(_called(name or LAST, queued), but=job_id)
+    if name:
+        return Meaning(meant, others)
+    if others:
+        return Meaning(meant, doubt=f"Your latest job is {job_id}, but job {others[0]} is named last.")
+    if newer_elsewhere and (not job or newer_elsewhere.created > (job.submitted or 0)):
+        doubt = f"Your latest job here is {job_id}, but you submitted one to {newer_elsewhere.cluster} since."
+        return Meaning(meant, doubt=doubt)
+    return Meaning(meant)
+
+
+def job_to_change(reference: str) -> Meaning:
+    """Return what any reference stands for, for a command that changes the job. It refuses where there is doubt."""
+    if not is_name(reference):
+        return Meaning(reference)
+    meant = meaning_of(reference)
+    if meant.doubt:
+        raise BadInput(meant.doubt, "Give the id of the one that you mean.")
+    return meant
+
+
+def has_job_named(name: str) -> bool:
+    with suppress(ClusterqError):
+        return bool(meaning_of(NAME_PREFIX + name))
+    return False
+
+
+def means_job(reference: str) -> bool:
+    """Tell a job from a path, for a command that takes either.
+
+    A job is often named after a script or folder that lies right here. It wins, and ./NAME is the path.
+    """
+    path = Path(reference)
+    if not is_name(reference) or reference == LAST or reference.startswith(NAME_PREFIX):
+        return True
+    if "/" in reference or path.suffix in _LOG_SUFFIXES:
+        return not os.path.lexists(path) and any(_submitted_runs(reference))
+    return not os.path.lexists(path) or has_job_named(reference)
+
+
+def _submitted_runs(name: str | None) -> Iterable[Run]:
+    return (run for run in iter_runs(name=name) if run.job_id)
+
+
+def _newest(runs: Iterable[Run]) -> Run | None:
+    """Return the newest of runs that come nearly in order, and read no more of them than that takes."""
+    newest = None
+    for run in runs:
+        if newest and run.created < newest.created - _DISORDER_SECONDS:
+            break
+        if not newest or run.created > newest.created:
+            newest = run
+    return newest
+
+
+def _latest_runs(name: str | None, cluster: str) -> tuple[Run | None, Run | None]:
+    """Return the latest run on this cluster, and the latest of all if that is on another."""
+    latest = _newest(_submitted_runs(name))
+    if not latest or latest.cluster == cluster:
+        return latest, None
+    return _newest(run for run in _submitted_runs(name) if run.cluster == cluster), latest
+
+
+def _called(name: str | None, jobs: list[Job]) -> list[Job]:
+    return [job for job in jobs if name in (None, job.name)]
+
+
+def _active_ids(jobs: list[Job], but: str) -> tuple[str, ...]:
+    ids = {job.parent_id for job in jobs if not job.has_ended}
+    return tuple(sorted(ids - {but}, key=int))
+
+
+def _days_to_search(run: Run | None, queued: list[Job]) -> int:
+    """Return how far back accounting has to be asked: only a job newer than those at hand matters."""
+    times: list[float] = [job.submitted for job in queued if job.submitted and not job.restarts]
+    if run:
+        times.append(run.created)
+    days = math.ceil((time.time() - max(times, default=0)) / 86400)
+    return min(max(days, 1), _ACCOUNTING_DAYS)
+
+
+def _latest_job(jobs: list[Job], run: Run | None) -> Job | None:
+    """Return the job that was submitted last, unless the run is as late.
+
+    Times decide, since ids start over. But a requeue sets a job's time anew, so such a job goes by its id.
+    """
+    run_id = int(run.job_id or 0) if run and (run.job_id or "").isdecimal() else 0
+    highest_id = max([run_id, *(int(job.parent_id) for job in jobs)])
+    candidates = [job for job in jobs if not job.restarts or int(job.parent_id) == highest_id]
+
+    def order(job: Job) -> tuple[int, int]:
+        return job.submitted or 0, int(job.parent_id)
+
+    latest = max(candidates, key=order, default=None)
+    if not latest or not run:
+        return latest
+    if run.is_job(latest):
+        return None
+    # If Slurm still knows the run's job, its clock has already compared the two.
+    is_compared = any(map(run.is_job, candidates))
+    return latest if is_compared or order(latest) > (int(run.created), run_id) else None
+
+
+def _no_such_name(name: str | None, jobs: list[Job]) -> BadInput:
+    if name is None:
+        return BadInput(
+            f"You have no job on {cluster_name()} yet, so there is no last one.",
+            "`clusterq submit` starts one.",
+        )
+    known = {LAST, *(job.name for job in jobs)}
+    known.update(run.name for run in islice(iter_runs(), _RUNS_FOR_A_SUGGESTION))
+    return BadInput(
+        f"{name or repr(name)} is neither a job id, a run directory nor the name of one of your jobs.",
+        f"{did_you_mean(name, known)}`clusterq jobs` lists your jobs.",
+    )
