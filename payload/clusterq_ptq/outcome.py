@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from clusterq_ptq.exporters.base import Exporter, new_exporter
 from clusterq_ptq.job import Calibration, QuantizationJob
 from clusterq_ptq.pipelines.choice import quantize
-from clusterq_ptq.quantizers.cpu_kernels import cpu_block_kernels
 from clusterq_ptq.quantizers.fast_packing import fast_packing
+from clusterq_ptq.quantizers.plain_kernels import plain_kernels
 from clusterq_ptq.spec.sizes import format_size, parse_size
 from clusterq_ptq.validation.verdict import Validation, validate
 
@@ -24,7 +24,7 @@ class Outcome:
 def make_export(job: QuantizationJob, earlier: Outcome | None = None) -> Outcome:
     """Quantize by the job's recipe and validate the files. This is a collective."""
     exporter = new_exporter(job)
-    with fast_packing(), cpu_block_kernels(job.options.device):
+    with fast_packing(), plain_kernels():
         calibration = quantize(job, exporter)
     job.ranks.on_rank_zero(exporter.add_side_files)
     gc.collect()  # The quantized model holds itself in cycles, and validation needs its memory.

@@ -1,4 +1,4 @@
-"""GPUs for a test's child process: real ones where there are enough, and otherwise the stand-in."""
+"""GPUs for a test's child process: real ones where there are any, and otherwise the stand-in."""
 
 import json
 import subprocess
@@ -17,9 +17,9 @@ def python_arguments(gpus):
     """Return what follows `python` or `torchrun`, before the program, for that program to find the GPUs."""
     if CAN_STAND_IN:
         return ["-m", "stand_in_cuda", f"--gpus={max(gpus, 2)}"]
-    if torch.cuda.device_count() < gpus:
-        pytest.skip(f"needs {gpus} GPU(s), or a CPU build of torch for the stand-in")
-    return []
+    if not torch.cuda.device_count():
+        pytest.skip("needs a GPU, or a CPU build of torch for the stand-in")
+    return [] if torch.cuda.device_count() >= gpus else ["-m", "payload.shared_gpu"]
 
 
 def call_on_gpu(function):

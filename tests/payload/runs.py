@@ -78,11 +78,11 @@ class Run:
 
     def stock(self):
         """The same job done by ModelOpt alone. Returns its folder."""
-        from clusterq_ptq.quantizers.cpu_kernels import cpu_block_kernels
+        from clusterq_ptq.quantizers.plain_kernels import plain_kernels
         from payload.baseline import export_stock
 
         folder = Path(f"{self.export}.stock")
-        with cpu_block_kernels(self.device):  # some methods cannot run on a CPU otherwise
+        with plain_kernels():  # some methods cannot run on a CPU otherwise
             export_stock(self.again(export=folder).argv)
         return folder
 

@@ -12,7 +12,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file, save_file
 
 from clusterq_ptq.exporters.compressed import weights
-from clusterq_ptq.quantizers.cpu_kernels import cpu_block_kernels
+from clusterq_ptq.quantizers.plain_kernels import plain_kernels
 from clusterq_ptq.quantizers.row_scales import take_inputs_of_any_shape
 from clusterq_ptq.recipe import ALL_OFF
 from clusterq_ptq.spec.schemes import SCHEMES
@@ -87,7 +87,7 @@ def decoded(tensors, scheme):
 @pytest.mark.parametrize("scheme", QUANTIZED, ids=lambda scheme: scheme.name)
 @torch.no_grad()
 def test_the_files_hold_what_the_quantizer_rounds_to_in_any_batch_size(scheme, monkeypatch):
-    with cpu_block_kernels("cpu"):
+    with plain_kernels():
         linear = calibrated_linear(scheme, rows=192)  # The last block of 128 rows is cut short.
         quantizer = linear.weight_quantizer
         quantizer.amax = quantizer.amax * 0.8  # as a search for scales leaves it

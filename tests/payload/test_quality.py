@@ -268,12 +268,12 @@ def test_the_kl_is_that_of_modelopts_simulation(job, models, tmp_path, kind, nam
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
 
-    from clusterq_ptq.quantizers.cpu_kernels import cpu_block_kernels
+    from clusterq_ptq.quantizers.plain_kernels import plain_kernels
     from payload.baseline import calibrate_stock
 
     model = models(kind, num_hidden_layers=1, **SHARP)
     run = job(preset(name, tmp_path), "--kv-cache=none", ANY_RISE, model=model).here()
-    with cpu_block_kernels("cpu"):
+    with plain_kernels():
         simulated, samples = calibrate_stock(parse_options(run.argv))
         requantize_resmooth_fused_llm_layers(simulated)
     tokens = torch.tensor(samples.held_out)
@@ -281,7 +281,7 @@ def test_the_kl_is_that_of_modelopts_simulation(job, models, tmp_path, kind, nam
     before = auto_class.from_pretrained(model)(input_ids=tokens).logits[:, :-1].float().log_softmax(-1)
 
     def distance():
-        with cpu_block_kernels("cpu"):
+        with plain_kernels():
             after = simulated(input_ids=tokens).logits[:, :-1].float().log_softmax(-1)
         return abs(run.report["quality"]["kl"] / (before.exp() * (before - after)).sum(-1).mean() - 1)
 

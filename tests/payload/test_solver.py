@@ -22,8 +22,8 @@ from clusterq_ptq.algorithms.solver.stages import trace_stages
 from clusterq_ptq.algorithms.solver.statistics import Statistics
 from clusterq_ptq.algorithms.solver.weights import Columns
 from clusterq_ptq.modelopt_private.calibrating import start_observing
-from clusterq_ptq.quantizers.cpu_kernels import cpu_block_kernels
 from clusterq_ptq.quantizers.insertion import named_quantizers
+from clusterq_ptq.quantizers.plain_kernels import plain_kernels
 from clusterq_ptq.quantizers.row_scales import take_inputs_of_any_shape
 from clusterq_ptq.recipe import ALL_OFF, Recipe
 from clusterq_ptq.runtime.ranks import Ranks
@@ -47,7 +47,7 @@ RULES = {name: scheme.rules() for name, scheme in SCHEMES.items() if scheme.elem
 @pytest.fixture(autouse=True)
 def as_in_a_job():
     torch.manual_seed(0)
-    with torch.no_grad(), cpu_block_kernels("cpu"):
+    with torch.no_grad(), plain_kernels():
         yield
 
 

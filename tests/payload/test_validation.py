@@ -68,7 +68,7 @@ def test_perplexity_equals_that_of_modelopts_simulation(job, models, kind, recip
     from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
     from transformers import AutoModelForCausalLM
 
-    from clusterq_ptq.quantizers.cpu_kernels import cpu_block_kernels
+    from clusterq_ptq.quantizers.plain_kernels import plain_kernels
     from payload.baseline import calibrate_stock
 
     # Large weights make rounding matter, and float32 keeps other noise from tipping it.
@@ -79,7 +79,7 @@ def test_perplexity_equals_that_of_modelopts_simulation(job, models, kind, recip
 
     @torch.no_grad()
     def perplexity(of):
-        with cpu_block_kernels("cpu"):
+        with plain_kernels():
             return math.exp(of(input_ids=tokens, labels=tokens).loss)
 
     reported = run.report["perplexity"]

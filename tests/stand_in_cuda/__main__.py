@@ -18,15 +18,11 @@ def main():
 
     device.install(load(), options.gpus, options.gpu_bytes)
     nccl.install()
-    # ModelOpt looks at CUDA as it is imported, so it comes after the device.
-    from clusterq_ptq.quantizers.cpu_kernels import cpu_block_kernels
-
     sys.argv = options.program
-    with cpu_block_kernels("cpu"):  # ModelOpt's own are Triton and compiled CUDA.
-        if options.is_module:
-            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(sys.argv[0], run_name="__main__")
+    if options.is_module:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 main()

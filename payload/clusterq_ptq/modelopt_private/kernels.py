@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from unittest.mock import patch
 
 import torch
-from modelopt.torch.quantization import tensor_quant
+from modelopt.torch.quantization import extensions, tensor_quant
 from modelopt.torch.quantization.nn.modules import tensor_quantizer
 from modelopt.torch.quantization.qtensor import NVFP4QTensor, nvfp4_tensor
+
+compiled_dynamic_blocks: Callable[..., torch.Tensor] = tensor_quant.dynamic_block_quantize_op
 
 
 @contextlib.contextmanager
@@ -28,5 +30,15 @@ def replace_block_kernels(
     with (
         patch.object(tensor_quant, "dynamic_block_quantize_op", dynamic),
         patch.object(tensor_quantizer, "static_blockwise_fp4_fake_quant", static),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def without_compiled_extensions() -> Iterator[None]:
+    """Make integers and FP8 take ModelOpt's own plain-torch code, as they do when a build has failed."""
+    with (
+        patch.object(extensions.get_cuda_ext, "extension", None, create=True),
+        patch.object(extensions.get_cuda_ext_fp8, "extension", None, create=True),
     ):
         yield

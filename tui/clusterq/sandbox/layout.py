@@ -136,6 +136,8 @@ class Layout:
         confine_python(python)
         prolog = [processes.marking_shell()]
         prolog += [f"echo export {name}={value}" for name, value in INTERFACES.items()]
+        # NCCL refuses two ranks on one GPU unless it takes them for two hosts, as the nodes should be.
+        prolog.append('echo export NCCL_HOSTID="$SLURMD_NODENAME"')
         prolog.append(f"folder={shlex.quote(str(python))}")
         prolog.append(_PREPEND_FOLDER)
         _write_script(self.folder / "task-prolog", [_SYSTEM_PATH, *prolog])

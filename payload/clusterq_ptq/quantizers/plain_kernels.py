@@ -1,10 +1,15 @@
 """Block formats in plain torch, in place of ModelOpt's CUDA kernels."""
 
 import contextlib
+from collections.abc import Iterator
 
 import torch
 
-from clusterq_ptq.modelopt_private.kernels import replace_block_kernels
+from clusterq_ptq.modelopt_private.kernels import (
+    compiled_dynamic_blocks,
+    replace_block_kernels,
+    without_compiled_extensions,
+)
 from clusterq_ptq.number_formats import (
     E2M1_MAX,
     E4M3_MAX,
@@ -15,11 +20,15 @@ from clusterq_ptq.number_formats import (
 from clusterq_ptq.spec.errors import JobRefused
 
 
-def cpu_block_kernels(device_type: str) -> contextlib.AbstractContextManager[object]:
-    """ModelOpt simulates block formats only on CUDA, and some methods simulate them while they search."""
-    if device_type != "cpu":
-        return contextlib.nullcontext()
-    return replace_block_kernels(_dynamic_blocks, _static_blocks)
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Round as ModelOpt does, without its kernels.
+
+    It has no block formats on a CPU. On a GPU it would compile CUDA code inside the job, which needs nvcc and
+    keeps every rank waiting, behind a lock file that a killed job leaves in the user's home.
+    """
+    with replace_block_kernels(_dynamic_blocks, _static_blocks), without_compiled_extensions():
+        yield
 
 
 def _dynamic_blocks(
@@ -36,6 +45,9 @@ def _dynamic_blocks(
         return nvfp4_round_trip(values, amax.float().amax() / (E2M1_MAX * E4M3_MAX), block_size)
     if (bits, exponent_bits) in ((4, 2), (8, 4)) and scale_exponent_bits == 8:
         return mx_round_trip(values, bits, block_size)
+    if values.is_cuda:
+        formats = (bits, exponent_bits, scale_bits, scale_exponent_bits)
+        return compiled_dynamic_blocks(values, block_size, amax, *formats)
     raise JobRefused("On a CPU the only block formats are NVFP4, MXFP4 and MXFP8. Run this recipe on a GPU.")
 
 
