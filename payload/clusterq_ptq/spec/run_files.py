@@ -6,6 +6,7 @@ Where a function takes a number, it also takes a shell variable, a pattern of Sl
 
 # Written by clusterq.
 RUN = "run.json"
+GROUP = "group.json"
 PLAN = "plan.toml"
 SCRIPT = "job.sbatch"
 PAYLOAD = "payload"

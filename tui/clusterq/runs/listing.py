@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from clusterq.base.errors import ClusterqError
+from clusterq.runs.array_tasks import SweepArrays
 from clusterq.runs.outcome import jobs_from_files
 from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
 from clusterq.runs.tracking import HISTORY_DAYS, JobSource, TrackedJob, cluster_name, from_files
 from clusterq.slurm.arrays import array_size, task_count, task_ranges
-from clusterq.slurm.jobs import Job, current_user
+from clusterq.slurm.jobs import Job, current_user, parent_id_of
 
 # A run directory is made before its job, and by another machine's clock.
 _RUN_BEFORE_JOB_SECONDS = 3600
@@ -36,7 +37,7 @@ def list_tracked(
         if job.submitted and job.user == user:
             since = min(since, job.submitted - _RUN_BEFORE_JOB_SECONDS)
     runs = [run for run in iter_runs(max(since, 0), on_damaged) if run.cluster == cluster_name()]
-    ids_of_runs = {run.job_id for run in runs}
+    ids_of_runs = {parent_id_of(run.job_id or "") for run in runs}
     without_run = [job for job in vanished if job.parent_id not in ids_of_runs]
     return with_forgotten_tasks(join(queued, [*accounted, *without_run], runs))
 
@@ -48,25 +49,31 @@ def join(queued: Sequence[Job], accounted: Iterable[Job], runs: Iterable[Run]) -
     belongs to the first job that shows it, and any later job with that id is marked `id_is_taken`.
     """
     owners = _Owners(runs)
+    arrays = SweepArrays(owners.runs)
     tracked: list[TrackedJob] = []
-    first_owner: dict[str, Run | None] = {}
-    owners_by_raw_id: dict[str, list[Run | None]] = {}
+    first_submission: dict[str, str | None] = {}
+    listed = defaultdict[str, set[Path | None]](set)
     sources: dict[JobSource, Iterable[Job]] = {"squeue": queued, "sacct": _not_waiting(accounted, queued)}
     for source, jobs in sources.items():
-        for job in jobs:
+        for job in arrays.one_by_one(jobs):
             owner = owners.of(job)
-            listed_owners = owners_by_raw_id.setdefault(job.raw_id, [])
-            is_listed = owner in listed_owners if owner else bool(listed_owners)
+            # A task gets a raw id of its own only when it starts.
+            listed_owners = listed[job.id if owner and owner.task else job.raw_id]
+            is_listed = owner.folder in listed_owners if owner else bool(listed_owners)
             if source == "sacct" and is_listed:
                 continue
-            listed_owners.append(owner)
-            is_taken = first_owner.setdefault(job.parent_id, owner) is not owner
+            listed_owners.add(owner.folder if owner else None)
+            submission = owner.submission if owner else arrays.script_of(job)
+            is_taken = first_submission.setdefault(job.parent_id, submission) != submission
             tracked.append(TrackedJob(job, owner, source, is_taken))
     known_to_slurm = {item.run.folder for item in tracked if item.run}
     for run in owners.runs:
-        if run.folder not in known_to_slurm:
-            is_taken = run.job_id is not None and first_owner.setdefault(run.job_id, run) is not run
-            tracked += from_files(run, id_is_taken=is_taken)
+        if run.folder in known_to_slurm:
+            continue
+        is_taken = False
+        if run.job_id:
+            is_taken = first_submission.setdefault(parent_id_of(run.job_id), run.submission) != run.submission
+        tracked += map(arrays.with_known_end, from_files(run, id_is_taken=is_taken))
     return tracked
 
 
@@ -80,9 +87,10 @@ class _Owners:
             self._by_id[run.job_id].append(run)
 
     def of(self, job: Job) -> Run | None:
-        for run in self._by_id.get(job.parent_id, ()):
-            if run.is_job(job):
-                return run
+        for job_id in (job.id, job.parent_id):
+            for run in self._by_id.get(job_id, ()):
+                if run.is_job(job):
+                    return run
         for run in self._by_id.get(None, ()):
             if run.is_job(job):
                 return self._give_id(run, job)
@@ -91,7 +99,8 @@ class _Owners:
     def _give_id(self, run: Run, job: Job) -> Run:
         """Give a run for which sbatch never answered the id of its job."""
         self._by_id[None].remove(run)
-        run = replace(run, job_id=job.parent_id, submitted=job.submitted, id_is_unsaved=True)
+        job_id = job.id if run.task else job.parent_id
+        run = replace(run, job_id=job_id, submitted=job.submitted, id_is_unsaved=True)
         self._by_id[run.job_id].insert(0, run)
         return run
 
@@ -101,7 +110,7 @@ def with_forgotten_tasks(tracked: list[TrackedJob]) -> list[TrackedJob]:
     arrays = defaultdict[Path, list[TrackedJob]](list)
     listed: list[TrackedJob] = []
     for item in tracked:
-        if item.run and item.source != "run" and (item.run.array or item.job.task):
+        if item.run and not item.run.task and item.source != "run" and (item.run.array or item.job.task):
             arrays[item.run.folder].append(item)
         else:
             listed.append(item)

@@ -84,7 +84,8 @@ def _ends_on_file(run: Run, blank: Job, id_is_taken: bool) -> dict[str, Job]:
     """
     ends: dict[str, Job] = {}
     exits: dict[str, dict[str, Any]] = {}
-    for path in [*sorted(run.folder.glob(run_files.task_exit("*"))), run.folder / run_files.EXIT]:
+    of_tasks = [] if run.group else sorted(run.folder.glob(run_files.task_exit("*")))
+    for path in [*of_tasks, run.folder / run_files.EXIT]:
         if record := read_json(path):
             task = path.stem.partition("-")[2]
             job = _ended_as_recorded(blank, task, record)
@@ -140,8 +141,8 @@ def _with_untold_tasks(run: Run, jobs: list[Job], blank: Job) -> list[Job]:
 
 
 def _ended_as_recorded(job: Job, task: str, record: dict[str, Any]) -> Job:
-    raw_id = str(record["job_id"]) if task or not job.id else job.id
-    job = job._replace(id=f"{job.id}_{task}" if task else raw_id, raw_id=raw_id, reason="")
+    raw_id = str(record["job_id"]) if task or job.task or not job.id else job.id
+    job = job._replace(id=f"{job.id}_{task}" if task else job.id or raw_id, raw_id=raw_id, reason="")
     job = job._replace(exit_status=record["status"], ended=record["time"])
     if record["status"] == 0:
         return job._replace(state="COMPLETED")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_json, write_json
-from clusterq.slurm.jobs import REQUEUE_WINDOW_SECONDS, Job
+from clusterq.slurm.jobs import REQUEUE_WINDOW_SECONDS, Job, parent_id_of
 from clusterq_ptq.spec import run_files
 
 if TYPE_CHECKING:
@@ -23,6 +23,11 @@ _NOT_STORED = ("folder", "id_is_unsaved")
 
 def is_run_folder(folder: Path) -> bool:
     return os.path.lexists(folder / run_files.RUN)
+
+
+def task_folder(array_folder: Path | str, task: str) -> str:
+    """Return the run directory of a task of a sweep's array. It lies beside the array's own folder."""
+    return f"{array_folder}.{task}"
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,12 @@ class Run:
     submitted: int | None = None
     # Of such a script that appends to its logs: their sizes before it was submitted, by path.
     log_sizes: dict[str, int] = field(default_factory=dict)
+    # Of a sweep's run: the sweep's id, the run's place in it from 0, and its parameters as they were typed.
+    group: str = ""
+    position: int = 0
+    params: dict[str, str] = field(default_factory=dict)
+    # Its number, if it is a task of one of the sweep's arrays. `job_id` is then as in 12_3, and `script` the array's.
+    task: str = ""
     # Whether `job_id` was found in Slurm's queue, and the file does not have it yet.
     id_is_unsaved: bool = field(default=False, compare=False)
 
@@ -78,7 +89,9 @@ class Run:
 
         A run directory that was moved or copied took its logs with it.
         """
-        made_in = f"{Path(self.script).parent}/".replace("%", "%%")
+        submitted_from = Path(self.script).parent
+        made_in = f"{task_folder(submitted_from, self.task) if self.task else submitted_from}/"
+        made_in = made_in.replace("%", "%%")
         now_in = f"{self.folder}/".replace("%", "%%")
         if self.workload == "script" or made_in == now_in:
             return self
@@ -94,6 +107,11 @@ class Run:
     def plan_path(self) -> Path:
         return self.folder / run_files.PLAN
 
+    @property
+    def submission(self) -> str:
+        """Return what the runs that one call of sbatch made have in common, and no other has."""
+        return self.script if self.task else str(self.folder)
+
     def has_exited(self) -> bool:
         """Tell whether the script has written its exit record, which costs the controller nothing."""
         return (self.folder / run_files.EXIT).exists()
@@ -106,7 +124,12 @@ class Run:
 
     def is_job(self, job: Job) -> bool:
         """Tell whether this run made that job. The id alone does not tell: Slurm reuses ids."""
-        if self.job_id not in (None, job.parent_id) or not self._has_script_of(job):
+        return (not self.task or self.task == job.task) and self.is_submit_of(job)
+
+    def is_submit_of(self, job: Job) -> bool:
+        """Tell whether the job came of the same call of sbatch, as the other tasks of a sweep's array do."""
+        has_other_id = self.job_id is not None and parent_id_of(self.job_id) != job.parent_id
+        if has_other_id or not self._has_script_of(job):
             return False
         if job.submitted is None:
             return True
@@ -141,5 +164,5 @@ class Run:
 
 
 def _is_a(value: object, kind: Any) -> bool:
-    in_json = {float: int | float, list[str]: list, dict[str, int]: dict}
+    in_json = {float: int | float, list[str]: list, dict[str, int]: dict, dict[str, str]: dict}
     return isinstance(value, in_json.get(kind, kind))

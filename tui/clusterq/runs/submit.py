@@ -1,5 +1,6 @@
 """Making a run directory and handing its script to sbatch."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from clusterq.plan.paths import absolute_log
 from clusterq.plan.payload import AGENT_PACKAGE, PACKAGE
 from clusterq.plan.script.packages import needs_payload
 from clusterq.plan.storage import to_toml
+from clusterq.runs.all_or_none import current_submits
 from clusterq.runs.payload_copy import copy_package
 from clusterq.runs.record import Run
 from clusterq.runs.store import discard, run_folder
@@ -70,19 +72,43 @@ def submit_draft(
     return submit_run(run, [*options, run.script, str(folder)], sbatch.isolated_environ() | draft.secrets)
 
 
-def submit_run(run: Run, arguments: Sequence[str], environ: Mapping[str, str]) -> Run:
-    """Submit once and never retry: a request that timed out may have been accepted."""
+def send(
+    script: str, folders: Sequence[Path], arguments: Sequence[str], environ: Mapping[str, str]
+) -> sbatch.Accepted:
+    """Submit once and never retry: a request that timed out may have been accepted.
+
+    The `folders` were made for this job, and go again if it is refused.
+    """
+    if submits := current_submits():
+        submits.folders += folders
+        submits.job_ids[script] = None
+        if _asks_for_hold(script, arguments):
+            submits.stay_held.add(script)
+        accepted = sbatch.submit(["--hold", *arguments], environ)
+        submits.job_ids[script] = accepted.job_id
+        return accepted
     try:
-        job_id, cluster = sbatch.submit(arguments, environ)
+        return sbatch.submit(arguments, environ)
     except (SlurmRefused, SlurmAbsent):
-        discard(run.folder)
+        for folder in folders:
+            discard(folder)
         raise
     except (SlurmUnreachable, KeyboardInterrupt) as error:
         doubt = "The job may have been accepted all the same."
-        fix = f"Before you submit again, see whether `clusterq jobs` lists it. Its run directory is {run.folder}."
+        fix = f"Before you submit again, see whether `clusterq jobs` lists it. Its run directory is {folders[0]}."
         if isinstance(error, SlurmUnreachable):
             raise SlurmUnreachable(f"{error.cause} {doubt}", fix) from error
         raise Interrupted(f"sbatch was interrupted. {doubt}", fix) from None
+
+
+def _asks_for_hold(script: str, arguments: Sequence[str]) -> bool:
+    options = arguments[: arguments.index(script)]
+    directive = re.search(rb"(?m)^#SBATCH\s+(--hold|-H)\b", Path(script).read_bytes())
+    return bool(directive) or "--hold" in options or "-H" in options
+
+
+def submit_run(run: Run, arguments: Sequence[str], environ: Mapping[str, str]) -> Run:
+    job_id, cluster = send(run.script, [run.folder], arguments, environ)
     run = replace(run, cluster=cluster or run.cluster, job_id=job_id)
     try:
         run.save()

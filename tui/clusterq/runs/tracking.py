@@ -96,4 +96,4 @@ def from_files(run: Run, *, id_is_taken: bool = False) -> list[TrackedJob]:
 
 def just_submitted(run: Run) -> TrackedJob:
     job = jobs_from_files(run)[0]
-    return TrackedJob(job._replace(id=job.parent_id, state="PENDING"), run, "run")
+    return TrackedJob(job._replace(id=run.job_id or "", state="PENDING"), run, "run")

@@ -16,6 +16,7 @@ from clusterq.base.findings import Finding
 from clusterq.plan.draft import Draft
 from clusterq.plan.storage import read_values
 from clusterq.preflight.files import check_shared
+from clusterq.runs.all_or_none import current_submits
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import cluster_name
 from clusterq.services.jobs import read_listing
@@ -76,6 +77,8 @@ def own_folder(draft: Draft, earlier: Run | None, *, replaces_earlier: bool) -> 
     for folder in _unused_folders(draft):
         if os.path.realpath(folder) not in in_use and _make(folder):
             break
+    if submits := current_submits():
+        submits.undo.append(folder.rmdir)
     try:
         yield _with_folder(draft, folder)
     except (SlurmUnreachable, Interrupted):
