@@ -61,7 +61,7 @@ class Group:
             "max_running": int | None,
         }
         for key, kind in kinds.items():
-            if not isinstance(stored.get(key), kind):  # type: ignore[arg-type]
+            if not isinstance(stored.get(key), kind):
                 raise ClusterqError(
                     f"{path} is damaged: {key} is missing or wrong.", "Name its runs by their job ids."
                 )
