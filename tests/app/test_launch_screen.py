@@ -103,7 +103,7 @@ async def test_the_script_follows_each_key_and_a_wrong_value_is_kept_and_named(s
         await user.press("enter", "9", "0")
         await user.sees("#SBATCH --time=90")
         await user.press("x", "enter")
-        await user.sees("✗ 90x", "resources.time must be minutes", "#SBATCH --time=90")
+        await user.sees("✗ 90x", "resources.time must be a time", "#SBATCH --time=90")
         await user.press("backspace")
         await user.sees("#SBATCH --time=04:00:00")
 

@@ -128,7 +128,7 @@ def test_plans_open_however_they_were_saved(write, encode):
         ("quantize.modle = 'a/b'", "Did you mean quantize.model"),
         ("resources.nodes = 0", "resources.nodes must be greater than or equal to 1"),
         ("resources.nodes = true", "resources.nodes must be a number"),
-        ("resources.time = '4h'", "resources.time must be minutes"),
+        ("resources.time = '4x'", "resources.time must be a time"),
         ("resources.mem = 'lots'", "resources.mem must be a whole number"),
         ("resources = 3", "resources must be a table"),
         ('name = "a\\n#SBATCH --nodes=9"', "name must be one line"),

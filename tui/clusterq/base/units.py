@@ -7,6 +7,18 @@ MIB = 1024**2
 GIB = 1024**3
 
 _DURATION = re.compile(r"(?:(\d{1,9})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", re.ASCII)
+_SECONDS_PER_UNIT = {
+    "w|weeks?": 7 * 86400,
+    "d|days?": 86400,
+    "h|hrs?|hours?": 3600,
+    "m|mins?|minutes?": 60,
+    "s|secs?|seconds?": 1,
+}
+# Each unit at most once, the largest first.
+_WITH_UNITS = re.compile(
+    "".join(rf"(?:(\d{{1,9}}(?:\.\d{{1,9}})?) ?(?:{unit}) ?)?" for unit in _SECONDS_PER_UNIT),
+    re.IGNORECASE | re.ASCII,
+)
 _MEMORY = re.compile(r"(\d{1,15})(?:([KMGT])B?)?", re.IGNORECASE | re.ASCII)
 _MIB_PER_UNIT = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}
 
@@ -23,6 +35,26 @@ def parse_duration(text: str) -> int | None:
     parts = [int(part) for part in rest if part is not None]
     units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
     return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def seconds_with_units(text: str) -> int | None:
+    """Return the seconds of 2h, 90m, 1h30m or 1.5d, or None for any other text. Slurm takes none of these."""
+    match = _WITH_UNITS.fullmatch(text)
+    if not text or not match:
+        return None
+    seconds = 0.0
+    for amount, unit in zip(match.groups(), _SECONDS_PER_UNIT.values(), strict=True):
+        seconds += float(amount or 0) * unit
+    return round(seconds)
+
+
+def slurm_duration(text: str) -> str:
+    """Return a time with units in Slurm's spelling, and any other text as it is.
+
+    0h stays too, and so is refused: to Slurm, zero would mean no limit.
+    """
+    seconds = seconds_with_units(text)
+    return format_duration(seconds) if seconds else text
 
 
 def format_duration(seconds: float) -> str:

@@ -18,6 +18,10 @@ def check(
         bool,
         typer.Option("--cluster/--no-cluster", help="Also ask Slurm, if there is one, about the request."),
     ] = True,
+    gpus: Annotated[
+        str | None,
+        typer.Option("--gpus", "-G", metavar="[TYPE:]N", help="Check it as `submit --gpus` would send it."),
+    ] = None,
     json_output: JsonFlag = False,
 ) -> None:
     """Find the mistakes in an sbatch script, without running it. Only errors give exit status 1.
@@ -26,7 +30,9 @@ def check(
     """
     from clusterq.services.scripts import check_script
 
-    checked = check_script(script, ask_cluster=cluster)
+    checked = check_script(script, {"resources": {"gpus": gpus}} if gpus else {}, ask_cluster=cluster)
+    if gpus:
+        say(f"Over its directives: {' '.join(option.word for option in checked.options)}")
     if json_output:
         print_json(
             {"findings": list(map(asdict, checked.findings)), "cluster_checked": checked.asked_cluster}

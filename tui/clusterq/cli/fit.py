@@ -23,23 +23,20 @@ PlanArgument = Annotated[
 def fit(
     flags: dict[str, Any],
     plan_file: PlanArgument = None,
-    gpus: Annotated[
-        int | None, typer.Option("--gpus", "-G", min=1, help="GPUs in all. Default: what suits the model.")
-    ] = None,
     template: TemplateOption = None,
     site: SiteOption = None,
     json_output: JsonFlag = False,
 ) -> None:
     """List the shapes that would run a job, soonest start first. It takes the flags of submit.
 
-    Example: clusterq fit --gpus 16 -t 2:00:00
+    Example: clusterq fit --gpus 16 -t 2h
     """
     from clusterq.plan.merge import stack
     from clusterq.plan.profile import load_profile
     from clusterq.services.planning import Planner, shapes_for_request, starting_values
 
     shapes = shapes_for_request(
-        Planner(load_profile(site)), stack(starting_values(plan_file, template), flags), gpus
+        Planner(load_profile(site)), stack(starting_values(plan_file, template), flags)
     )
     if json_output:
         print_json({"shapes": [asdict(shape) for shape in shapes]})

@@ -62,7 +62,7 @@ def launch_script(path: Path, flags: dict[str, Any], profile: "Profile", options
     agent = flags.get("launch", {}).pop("agent", None)
     checked = check_for_submit(path, flags)
     print_findings_in(path, [finding for finding in checked.findings if finding.severity != "note"], err)
-    if options.dry_run and checked.options:
+    if checked.options and (options.dry_run or "gpus" in flags.get("resources", {})):
         words = shlex.join(option.word for option in checked.options)
         say(f"On sbatch's command line, over the directives: {words}")
     _launch(

@@ -61,7 +61,7 @@ def gpu_count(plan: Plan, cluster: Cluster, program: Program) -> Defaults:
 
 def partition_with_gpus(plan: Plan, cluster: Cluster) -> Defaults:
     """Choose another partition if the default one cannot run the job. It is often the one without GPUs."""
-    if suitable_nodes(cluster, plan.resources):
+    if len(suitable_nodes(cluster, plan.resources)) >= plan.resources.nodes:
         return {}
     seconds = parse_duration(plan.resources.time or "") or DEFAULT_SECONDS
 

@@ -16,3 +16,5 @@ class Draft:
     # The dotted keys that were filled in, not given.
     defaulted: list[str]
     secrets: dict[str, str] = field(repr=False)
+    # The number of GPUs in all, if that is all that was said of the job's shape.
+    gpus_to_place: int | None = None

@@ -5,6 +5,7 @@ from typing import Any, get_origin
 
 from clusterq.base.errors import BadInput
 from clusterq.base.toml import parse_toml
+from clusterq.base.units import slurm_duration
 from clusterq.plan.merge import nest, stack
 from clusterq.plan.model import Plan
 from clusterq.plan.storage import Values, field_types
@@ -27,6 +28,9 @@ def flags_as_values(flags: dict[str, Any]) -> Values:
             passed_on.append(name)
     if passed_on:
         given["runtime.pass_env"] = passed_on
+    if "resources.time" in given:
+        # Here too, since a script's flags go to sbatch without passing through a plan.
+        given["resources.time"] = slurm_duration(given["resources.time"])
     if gres := given.pop("gres", None):
         _take_gres(gres, given)
     # With `--set evaluate.tasks=x` beneath them, `--model` and its like are that job's and no quantization's.

@@ -27,6 +27,7 @@ def _quantize_flag(declared: DeclaredOption) -> Flag:
 PANELS = {
     "Resources, named as in sbatch": (
         Flag("name", "--job-name -J", "NAME", "The job's name."),
+        Flag("resources.gpus", "--gpus -G", "[TYPE:]N", "GPUs in all, in the shape that starts soonest."),
         Flag("resources.nodes", "--nodes -N", "N", "Nodes. Default: 1, or all of --nodelist."),
         Flag("resources.gpus_per_node", "--gpus-per-node", "[TYPE:]N", "GPUs on each node. Default: 1."),
         Flag("resources.gpu_type", "--gpu-type", "TYPE", "A type that `clusterq gpus` lists."),
@@ -37,7 +38,7 @@ PANELS = {
             "resources.time",
             "--time -t",
             "TIME",
-            "The time limit. Default: 4 hours, or the partition's limit.",
+            "The time limit, as in 2h or 1:30:00. Default: 4h, or the partition's limit.",
         ),
         Flag("resources.cpus_per_task", "--cpus-per-task -c", "N", "Default: the GPUs' share of the node."),
         Flag("resources.mem", "--mem", "SIZE", "Memory on each node. Default: the GPUs' share."),

@@ -11,6 +11,7 @@ from clusterq.plan.storage import Values
 _ADDED_TO = {"mounts", "pass_env", "directives", "srun_flags"}
 # Choosing one of a group drops the others that a lower layer chose.
 _EXCLUSIVE = (WORKLOADS, ("image", "conda", "venv", "path"))
+_SHAPE = ("nodes", "gpus_per_node")
 _SBATCH_DEFAULTS = {
     "SBATCH_ACCOUNT": "account",
     "SBATCH_CONSTRAINT": "constraint",
@@ -41,6 +42,7 @@ def _lay_over(lower: Values, upper: Values, keep_removals: bool = False) -> None
     """Change `lower` in place. Tables are merged key by key, a few lists are added to, and the rest is replaced."""
     upper = _with_flags_for_the_workload(lower, upper)
     _drop_other_choices(lower, upper)
+    _drop_other_gpu_count(lower, upper)
     for key, value in _with_gpu_type_apart(upper).items():
         if value == [""] and key != "command":
             # A flag that repeats clears its list with an empty word.
@@ -85,11 +87,22 @@ def _drop_other_choices(lower: Values, upper: Values) -> None:
 
 def _with_gpu_type_apart(layer: Values) -> Values:
     """Split sbatch's spelling of GPUs, as in h100:8, into a type and a count."""
-    count = layer.get("gpus_per_node")
-    if not isinstance(count, str) or ":" not in count:
-        return layer
-    gpu_type, _, number = count.rpartition(":")
-    return {**layer, "gpu_type": layer.get("gpu_type") or gpu_type, "gpus_per_node": number}
+    for key in ("gpus_per_node", "gpus"):
+        count = layer.get(key)
+        if isinstance(count, str) and ":" in count and not count.endswith(":"):
+            gpu_type, _, number = count.rpartition(":")
+            layer = {**layer, "gpu_type": layer.get("gpu_type") or gpu_type, key: number}
+    return layer
+
+
+def _drop_other_gpu_count(lower: Values, upper: Values) -> None:
+    """A number of GPUs in all replaces a lower layer's shape, and a whole shape replaces its number."""
+    given = {key for key in ("gpus", *_SHAPE) if upper.get(key, "") != ""}
+    if "gpus" in given:
+        for key in _SHAPE:
+            lower.pop(key, None)
+    elif given == set(_SHAPE):
+        lower.pop("gpus", None)
 
 
 def _chooses(layer: Values, key: str) -> bool:

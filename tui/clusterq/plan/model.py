@@ -3,14 +3,32 @@
 import re
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    create_model,
+    model_validator,
+)
 
 from clusterq.base.units import parse_duration
 from clusterq.plan.launchers import DEFAULT_LAUNCHER, LAUNCHERS
 from clusterq.plan.launchers.base import Launcher
 from clusterq.plan.metric_patterns import check_metric_pattern
 from clusterq.plan.payload_fields import payload_fields
-from clusterq.plan.values import CommandOption, Count, Duration, Line, Memory, Text, Variable
+from clusterq.plan.values import (
+    CommandOption,
+    Count,
+    Duration,
+    Line,
+    Memory,
+    Seconds,
+    Text,
+    Variable,
+    not_a_truth_value,
+)
 from clusterq_ptq.spec.export_jobs import EvaluateSettings, ServeSettings
 from clusterq_ptq.spec.options import CommTestSettings, QuantizeSettings
 
@@ -25,6 +43,8 @@ class Resources(Section):
     partition: Line | None = None
     account: Line | None = None
     qos: Line | None = None
+    # GPUs in all. A draft has nodes and GPUs on each in its place.
+    gpus: Annotated[int, Field(ge=0, le=1_000_000), BeforeValidator(not_a_truth_value)] | None = None
     nodes: Count = 1
     gpus_per_node: Annotated[int, Field(ge=0, le=1024)] | None = None
     gpu_type: Line | None = None
@@ -129,10 +149,10 @@ class Requeue(Section):
 
     enabled: bool | None = None
     signal: Literal["USR1", "USR2", "TERM", "INT"] = "USR1"
-    warn_seconds: Annotated[int, Field(ge=10, le=65535)] | None = None
+    warn_seconds: Annotated[Seconds, Field(ge=10, le=65535)] | None = None
     max_retries: Annotated[int, Field(ge=0, le=10_000)] = 5
     on_hang: Literal["alert", "requeue"] = "alert"
-    hang_seconds: Annotated[int, Field(ge=80, le=86_400)] = 180
+    hang_seconds: Annotated[Seconds, Field(ge=80, le=86_400)] = 180
 
 
 # The bundled workloads' keys are the payload's own options. A type checker cannot follow `create_model`.

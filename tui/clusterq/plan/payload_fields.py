@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from clusterq.plan.values import Line, as_text, not_a_truth_value
+from clusterq.plan.values import Line, as_seconds, as_text, not_a_truth_value
 from clusterq_ptq.spec.declaration import DeclaredOption, declared_options
 
 # Stored plans hold values of these that the payload refuses. Such a plan opens, and preflight refuses it.
@@ -35,4 +35,6 @@ def _value_type(declared: DeclaredOption) -> Any:
         return Line if declared.kind is str else Annotated[declared.kind, prepare]
     if declared.option.choices:
         return Literal[declared.option.choices]
+    if declared.metavar == "SECONDS":
+        return Annotated[declared.kind, BeforeValidator(as_seconds), prepare, AfterValidator(declared.check)]
     return Annotated[declared.kind, prepare, AfterValidator(declared.check)]

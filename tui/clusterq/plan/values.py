@@ -6,14 +6,24 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from clusterq.base.units import parse_duration, parse_memory_mib
+from clusterq.base.units import parse_duration, parse_memory_mib, seconds_with_units, slurm_duration
 from clusterq_ptq.spec.declaration import check_line, check_text
 
 
 def _duration(value: str) -> str:
+    value = slurm_duration(value)
     if parse_duration(value) is None and value.upper() not in ("UNLIMITED", "INFINITE"):
-        raise ValueError("must be minutes (90), hours:minutes:seconds (1:30:00) or days-hours (2-00)")
+        raise ValueError(
+            "must be a time such as 2h, 1h30m or 2d, or Slurm's minutes (90), "
+            "hours:minutes:seconds (1:30:00) or days-hours (2-00)"
+        )
     return value
+
+
+def as_seconds(value: Any) -> Any:
+    """Return the seconds of a time with units, for a key that holds a number of seconds."""
+    seconds = seconds_with_units(value) if isinstance(value, str) else None
+    return value if seconds is None else seconds
 
 
 def _memory(value: str) -> str:
@@ -59,4 +69,5 @@ Variable = Annotated[str, AfterValidator(_variable)]
 CommandOption = Annotated[Line, AfterValidator(_option)]
 Count = Annotated[int, Field(ge=1, le=1_000_000), BeforeValidator(not_a_truth_value)]
 Duration = Annotated[Line, AfterValidator(_duration)]
+Seconds = Annotated[int, BeforeValidator(as_seconds)]
 Memory = Annotated[Line, AfterValidator(_memory)]

@@ -42,10 +42,11 @@ class Shape:
 
     def values(self) -> Values:
         """Return the shape as a partial plan, to lay over another."""
-        # An empty string removes a GPU type that the plan had.
+        # An empty string removes a GPU type, or a number of GPUs in all, that the plan had.
         resources = {
             "partition": self.partition,
             "gpu_type": self.gpu_type or "",
+            "gpus": "",
             "nodes": self.nodes,
             "gpus_per_node": self.gpus_per_node,
         }

@@ -36,6 +36,7 @@ from clusterq.services.export_folders import (
     own_folder,
     with_likely_folder,
 )
+from clusterq.services.gpu_shape import in_best_shape
 from clusterq.slurm.accounting import AccountLimits, read_account_limits
 from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.jobs import current_user
@@ -156,6 +157,10 @@ class Planner:
 
     def check(self, values: Values, *, thorough: bool = False, needs_slurm: bool = True) -> Checked:
         """Run every check. Local errors end it unless `thorough`, so that bad input is told at once."""
+        check = partial(self._check_as_drafted, thorough=thorough, needs_slurm=needs_slurm)
+        return in_best_shape(self, values, check(values), check)
+
+    def _check_as_drafted(self, values: Values, *, thorough: bool, needs_slurm: bool) -> Checked:
         local = self.check_locally(values)
         if errors_in(local.findings) and not thorough:
             return local
@@ -217,6 +222,7 @@ class Planner:
         """Return the ways to run the job. `total_gpus` defaults to what suits the model, or else the plan's."""
         cluster, account_limits = self.connect(), self.account_limits
         draft = self.draft(values)
+        total_gpus = total_gpus or draft.gpus_to_place
         findings, needs, _ = workload_of(draft.plan).inspect(draft)
         if findings and not needs:
             # The inputs could not be read. Unless they are wrong, the user's own number of GPUs will do.
@@ -240,18 +246,19 @@ class Planner:
         ).shapes()
 
 
-def shapes_for_request(planner: Planner, values: Values, total_gpus: int | None) -> list[Shape]:
+def shapes_for_request(planner: Planner, values: Values) -> list[Shape]:
     """Keep to the partition, GPU type and GPU count that the request names; a profile's do not narrow it."""
     if not any(values.get(name) for name in WORKLOADS):
-        if not total_gpus and not {"nodes", "gpus_per_node"} & set(values.get("resources", {})):
+        if not {"gpus", "nodes", "gpus_per_node"} & set(values.get("resources", {})):
             raise BadInput("There is nothing to fit.", "Give --model, --gpus or a plan.")
         values = stack(values, {"command": ["true"]})
     resources = make_draft(values, Profile(), None).plan.resources
     for finding in check_limits(planner.draft(values).plan, planner.connect()):
         if finding.rule == "unknown-partition":
             raise BadInput(finding.message, finding.fix)
-    if "gpus_per_node" in values.get("resources", {}):
-        total_gpus = total_gpus or resources.nodes * (resources.gpus_per_node or 1)
+    total_gpus = None
+    if {"gpus", "gpus_per_node"} & set(values.get("resources", {})):
+        total_gpus = resources.nodes * (resources.gpus_per_node or 1)
     return planner.shapes(
         values, total_gpus, values.get("resources", {}).get("partition"), resources.gpu_type
     )

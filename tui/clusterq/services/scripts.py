@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from clusterq.runs.record import Run
 from clusterq.runs.submit_script import require_trackable, submit_script
 from clusterq.runs.tracking import cluster_name
 from clusterq.sbatch import overrides
+from clusterq.sbatch.gpu_total import with_shape
 from clusterq.sbatch.importer.convert import import_source
 from clusterq.sbatch.importer.resources import import_resources
 from clusterq.sbatch.lint import lint
@@ -29,6 +32,7 @@ from clusterq.sbatch.secrets import without_real_secrets
 from clusterq.sbatch.source import read_source
 from clusterq.slurm import sbatch
 from clusterq.slurm.accounting import read_account_limits
+from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.commands import SlurmAbsent, SlurmRefused
 from clusterq.slurm.jobs import current_user
 from clusterq.slurm.reader import read_cluster
@@ -80,7 +84,11 @@ def import_script(path: Path) -> ImportedScript:
 
 def check_script(path: Path, flags: Values | None = None, *, ask_cluster: bool = True) -> CheckedScript:
     """Find the script's own faults and, where Slurm answers, what this cluster would not grant."""
-    options = overrides.from_flags(flags or {})
+    flags = flags or {}
+    if flags.get("resources", {}).get("gpus"):
+        as_written = Script(read_source(path), overrides.from_environment(os.environ))
+        flags = with_shape(flags, as_written.request, partial(_cluster_if_any, ask_cluster))
+    options = overrides.from_flags(flags)
     script = Script(read_source(path), [*overrides.from_environment(os.environ), *options])
     findings, asked = lint(script, opens_files=True), False
     if ask_cluster and not any(finding.rule in _REFUSED_ANYWAY for finding in errors_in(findings)):
@@ -95,6 +103,13 @@ def check_script(path: Path, flags: Values | None = None, *, ask_cluster: bool =
     return CheckedScript(
         path, script, options, sorted(findings, key=lambda finding: finding.line or 0), asked
     )
+
+
+def _cluster_if_any(may_ask: bool) -> Cluster:
+    with suppress(SlurmUnreachable):
+        if may_ask:
+            return read_cluster()
+    return Cluster((), ())
 
 
 def check_for_submit(path: Path, flags: Values) -> CheckedScript:

@@ -8,8 +8,9 @@ from typing import Any
 from clusterq.plan import defaults
 from clusterq.plan.draft import Draft
 from clusterq.plan.environments import active_environment_defaults, fallback_environment_defaults
+from clusterq.plan.gpu_total import given_layout, layout_for
 from clusterq.plan.merge import merge, nest, sbatch_variables, without
-from clusterq.plan.model import Plan
+from clusterq.plan.model import Plan, Resources
 from clusterq.plan.paths import absolute_paths
 from clusterq.plan.profile import Profile
 from clusterq.plan.script.render import render
@@ -27,9 +28,11 @@ def make_draft(values: Values, profile: Profile, cluster: Cluster | None) -> Dra
     plan = validate(Plan, merged, "The plan")
     paths = absolute_paths(plan)
     plan = validate(Plan, merge(without(plan_values(plan), list(paths)), nest(paths)), "The plan")
-    plan, defaulted = _fill_defaults(plan, cluster or Cluster((), ()))
+    asked = plan.resources
+    gpus_to_place = asked.gpus if asked.gpus and not given_layout(asked) else None
+    plan, defaulted = _fill_defaults(plan, cluster or Cluster((), ()), profile)
     program = workload_of(plan).program(plan)
-    return Draft(plan, program, render(plan, program), profile, defaulted, secrets)
+    return Draft(plan, program, render(plan, program), profile, defaulted, secrets, gpus_to_place)
 
 
 def redraft(draft: Draft, plan: Plan) -> Draft:
@@ -45,7 +48,17 @@ def with_values(draft: Draft, values: Mapping[str, Any]) -> Draft:
     return draft if after == before else redraft(draft, validate(Plan, after, "The plan"))
 
 
-def _fill_defaults(plan: Plan, cluster: Cluster) -> tuple[Plan, list[str]]:
+def _in_a_shape(plan: Plan, cluster: Cluster, profile: Profile) -> tuple[Plan, defaults.Defaults]:
+    """Return the plan with nodes and GPUs on each for its GPUs in all, and the partition that this takes."""
+    site = validate(Resources, merge(profile.plan_values).get("resources", {}), "The profile")
+    on_one_node = workload_of(plan).program(plan).is_single_process
+    layout = layout_for(plan.resources, cluster, site.gpus_per_node, on_one_node=on_one_node)
+    shape = {"resources": {"nodes": layout.nodes, "gpus_per_node": layout.gpus_per_node}}
+    shaped = validate(Plan, merge(plan_values(plan), shape), "The plan")
+    return shaped, {"resources.partition": layout.partition} if layout.partition else {}
+
+
+def _fill_defaults(plan: Plan, cluster: Cluster, profile: Profile) -> tuple[Plan, list[str]]:
     """Return the complete plan, and the dotted keys that were filled, which a resubmit works out anew."""
     workload = workload_of(plan)
     filled: list[str] = []
@@ -57,6 +70,9 @@ def _fill_defaults(plan: Plan, cluster: Cluster) -> tuple[Plan, list[str]]:
 
     # Each step may use what the earlier ones filled.
     fill(workload.defaults(plan))
+    if plan.resources.gpus is not None:
+        plan, partition = _in_a_shape(plan, cluster, profile)
+        fill(partition)
     fill(defaults.node_count(plan))
     if plan.body:
         # A body brings its own resources and environment.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from clusterq.base.findings import Finding, Severity
-from clusterq.base.units import parse_duration
+from clusterq.base.units import parse_duration, slurm_duration
 from clusterq.sbatch import placeholders
 from clusterq.sbatch.directives import read_header
 from clusterq.sbatch.options import SBATCH, SlurmOption
@@ -62,6 +62,8 @@ def _check_value(option: SlurmOption) -> Iterator[Finding]:
     pattern, expected = _FORMS.get(name, (r"(?s).*", ""))
     if name in ("time", "time-min") and parse_duration(value) is None and value.lower() not in _ENDLESS:
         expected = "minutes (90), hours:minutes:seconds (1:30:00) or days-hours (2-00)"
+        if slurm_duration(value) != value:
+            expected = f"{slurm_duration(value)}, since sbatch knows no units"
     elif re.fullmatch(pattern, value):
         expected = ""
     unexpanded = re.search(r"\$[\w{(][\w}]*", value) or (name in _FILES and re.match("~", value))
