@@ -2,6 +2,7 @@
 
 import re
 import socket
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from clusterq.plan.metric_patterns import MetricPattern
 from clusterq.plan.storage import Values, read_values
 from clusterq.runs.own_lines import marks_its_log, own_lines
 from clusterq.runs.tracking import TrackedJob
-from clusterq.slurm.jobs import list_jobs
+from clusterq.slurm.jobs import Job, list_jobs
 from clusterq.slurm.nodelist import expand_nodelist
 from clusterq.telemetry.event_files import EventFile, find_event_files, run_folders
 from clusterq.telemetry.log_sampling import LogSource
@@ -75,7 +76,9 @@ def patterns_of(tracked: TrackedJob) -> list[MetricPattern]:
 class EventFileFinder:
     """Finds a job's event files: those made while it ran, on its nodes, where no other job can have made them."""
 
-    def __init__(self) -> None:
+    def __init__(self, queue_of: Callable[[str], Sequence[Job]] = lambda user: list_jobs(user=user)) -> None:
+        """`queue_of` gives a user's jobs. Whoever reads many jobs' files asks Slurm once for all of them."""
+        self._queue_of = queue_of
         self._is_rivalled: dict[Path, bool] = {}
 
     def find(self, tracked: TrackedJob, *, is_quick: bool) -> list[Path]:
@@ -109,7 +112,7 @@ class EventFileFinder:
         """Tell whether another job may have made the file. Slurm is asked once for each."""
         if file.path not in self._is_rivalled:
             has_rival = False
-            for other in list_jobs(user=tracked.job.user):
+            for other in self._queue_of(tracked.job.user):
                 if other.raw_id == tracked.job.raw_id or not other.nodelist or not other.started:
                     continue
                 was_running = other.started <= file.created and not (

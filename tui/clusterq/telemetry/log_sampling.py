@@ -43,7 +43,7 @@ class LogSource:
     """One file, and how far it has been read."""
 
     def __init__(self, path: Path, start: int = 0, stop: int | None = None) -> None:
-        self.path, self.stop = path, stop
+        self.path, self.start, self.stop = path, start, stop
         self.is_sampled = False
         self._file = LogFile(path)
         self._offset = start

@@ -36,6 +36,7 @@ class MetricsReader:
         is_quick: bool = False,
         is_complete: bool = False,
         max_points: int = MAX_POINTS,
+        finder: EventFileFinder | None = None,
     ) -> None:
         """With `is_complete`, the files are read once, so a last line counts without its newline too."""
         self._is_complete, self._max_points = is_complete, max_points
@@ -43,7 +44,7 @@ class MetricsReader:
         self.tracked = tracked
         self._files, self._patterns, self._is_quick = files, patterns, is_quick
         self._lock = threading.Lock()
-        self._finder = EventFileFinder()
+        self._finder = finder or EventFileFinder()
         self._event_files = [path for path in files if is_event_file(path)]
         self._next_search, self._search_interval = 0.0, _SEARCH_SECONDS[0]
         self._scalars = Scalars(max_points)
