@@ -41,6 +41,11 @@ def task_slurm_record(task: str) -> str:
     return f"slurm-{task}.txt"
 
 
+def earlier_exits(exit_file: str) -> str:
+    """Return the name of the file to which a requeued job appends the exit record of its last attempt."""
+    return f"{exit_file}.earlier"
+
+
 def stdout_log(task: str = "") -> str:
     """Return the name of the log that Slurm writes for a job, or for one task of an array."""
     return f"job-{task}.log" if task else "job.log"

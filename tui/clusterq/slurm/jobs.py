@@ -66,6 +66,7 @@ class Job(NamedTuple):
     exit_signal: int | None = None
     restarts: int = 0
     submit_line: str = ""  # From sacct, which has no `command`.
+    earlier_elapsed: int = 0  # From sacct: the seconds of the attempts before a requeue.
 
     @property
     def has_ended(self) -> bool:
@@ -214,7 +215,9 @@ def _last_attempts(records: list[Job]) -> list[Job]:
     for record in sorted(records, key=lambda job: job.submitted or 0):
         alike = attempts.setdefault((record.raw_id, record.user, record.workdir, record.submit_line), [])
         if alike and _is_requeue_of(alike[-1], record):
-            alike[-1] = record._replace(restarts=alike[-1].restarts + 1)
+            before = alike[-1]
+            seconds = before.earlier_elapsed + before.elapsed
+            alike[-1] = record._replace(restarts=before.restarts + 1, earlier_elapsed=seconds)
         else:
             alike.append(record)
     jobs = []

@@ -10,8 +10,8 @@ from clusterq_ptq.spec import run_files
 OUT_OF_TIME_STATUS = 75
 
 _RECORD = """\
-printf '{"format": 1, "job_id": "%s", "restarts": %d, "status": %d, "time": %(%s)T}\\n' \\
-    "$SLURM_JOB_ID" "${SLURM_RESTART_COUNT:-0}" "$status" -1 > "$clusterq_exit_file.new" &&
+printf '{"format": 1, "job_id": "%s", "restarts": %d, "status": %d, "started": %d, "time": %(%s)T}\\n' \\
+    "$SLURM_JOB_ID" "${SLURM_RESTART_COUNT:-0}" "$status" "$clusterq_started" -1 > "$clusterq_exit_file.new" &&
     mv "$clusterq_exit_file.new" "$clusterq_exit_file\""""
 
 _MARK_LOG = """\
@@ -57,10 +57,13 @@ def exit_trap(plan: Plan) -> str:
         on_exit.append("mark_log ends")
     on_exit.append('exit "$status"')
 
+    earlier_exits = run_files.earlier_exits("$clusterq_exit_file")
     body = indent("\n".join(on_exit), "    ")
     parts.append(f"""\
 # Slurm forgets a job minutes after it ends; this file does not.
 clusterq_exit_file={RUN_DIR}/{name}
+printf -v clusterq_started '%(%s)T' -1
+[[ ! -s $clusterq_exit_file ]] || cat "$clusterq_exit_file" >> "{earlier_exits}" || true
 rm -f "$clusterq_exit_file"
 clusterq_on_exit() {{
 {body}
