@@ -46,13 +46,13 @@ class _CannotSkim(Exception):
 
 
 class _Measure(NamedTuple):
-    """Of the `count` numbers that the pattern finds in a line, this measure is the one at `position`."""
+    """Of the `per_line` numbers that the pattern finds in a line, this measure is the one at `position`."""
 
     name: str
     goal: Goal
     pattern: re.Pattern[bytes]
     position: int
-    count: int
+    per_line: int
 
 
 class _Form(NamedTuple):
@@ -175,14 +175,14 @@ class LogSkim:
         kept.last = (kept.last + numbered(places[-_LAST_LINES:]))[-_LAST_LINES:]
         for measure in kept.form.measures if kept.form and places else ():
             found = measure.pattern.findall(text)
-            if len(found) != measure.count * len(places):
+            if len(found) != measure.per_line * len(places):
                 kept.form = None
                 return
-            values = list(map(float, found[measure.position :: measure.count]))
+            values = list(map(float, found[measure.position :: measure.per_line]))
             choose = min if measure.goal == "min" else max
             best, before = choose(values), kept.best.get(measure.name)
             if not before or choose(before[0], best) != before[0]:
-                kept.best[measure.name] = (best, *numbered([places[values.index(best)]]))
+                kept.best[measure.name] = (best, numbered([places[values.index(best)]])[0])
 
     def _parse(self) -> dict[str, list[Point]]:
         # A table's heading is a line like any other, until its rows come.
@@ -209,7 +209,7 @@ class LogSkim:
             if not kept.form:
                 raise _CannotSkim
             for measure in kept.form.measures:
-                parsed = set()
+                parsed: set[float] = set()
                 for name, points in series.items():
                     # The parser may have put eval_ or epoch_ before the name.
                     if name.endswith(measure.name):
