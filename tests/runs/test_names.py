@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from clusterq.base.errors import BadInput
+from clusterq.cli import completion
 from clusterq.runs.lookup import find_parts
 from clusterq.runs.names import job_to_change, meaning_of
 from clusterq.runs.record import Run
@@ -62,6 +63,8 @@ def test_cancel_by_name_takes_one_job_and_names_the_rest(sandbox):
     done = clusterq("cancel", "twin")
     assert f"Cancelled job {newer}" in done.stdout
     assert f"wait or run: {older}." in " ".join(done.stderr.split())
+    assert [word for word, _ in completion.jobs_to("cancel")() if word in ("twin", older)] == [older]
+    assert {"last", "twin", older, newer} <= {word for word, _ in completion.job_ids()}
     # The same command again does not move on to the older job.
     assert "already ended" in clusterq("cancel", "twin").stdout
     assert job_field(older, "State") == "PENDING"
@@ -95,3 +98,11 @@ def test_other_clusters_and_many_runs(sandbox, monkeypatch):
     monkeypatch.setattr(Run, "load", lambda folder: opened.append(folder) or load(folder))
     assert meaning_of("shared").reference == meaning_of("last").reference == str(here.folder)
     assert len(opened) < 20
+
+
+def test_resubmit_changes_one_argument_of_the_last_job(sandbox):
+    clusterq("submit", "--launcher=srun", "--", "echo", "--lr", "3e-4", "--amp", "--seed=1")
+    again = clusterq("resubmit", "last", "-f", "--drop-arg", "amp", "--arg", "seed=2", "--", "--lr=1e-4")
+    assert "0: --lr 1e-4 --seed=2\n" in again.stdout
+    assert "Changed --lr 3e-4 to --lr 1e-4." in again.stderr
+    assert "go after --" in clusterq("resubmit", "last", "--lr", "1", status=2).stderr

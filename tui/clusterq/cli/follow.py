@@ -20,7 +20,7 @@ from clusterq.cli.why import print_why_it_failed
 from clusterq.logs.lines import LogLine
 from clusterq.runs.tracking import Stream, TrackedJob
 from clusterq.services.jobs import tasks_in_words
-from clusterq.services.watch import Update, watch
+from clusterq.services.watch import Tail, Update, watch
 
 _BOTH: tuple[Stream, ...] = ("stdout", "stderr")
 _UNFINISHED_ROWS = 4
@@ -58,10 +58,11 @@ def follow(
     rank: int | None = None,
     streams: Sequence[Stream] = _BOTH,
     console: Console = out,
+    tail: Tail | None = None,
 ) -> list[TrackedJob] | None:
     """Print the log until the job ends. Return the ended job or its tasks, or None if the user detached."""
     try:
-        updates = watch(parts, streams, job_id, whole_lines=not console.is_terminal)
+        updates = watch(parts, streams, job_id, whole_lines=not console.is_terminal, tail=tail)
         return stream(updates, job_id, rank, console)
     except KeyboardInterrupt:
         say(f"Detached; job {job_id} goes on.")

@@ -16,6 +16,7 @@ from clusterq.cli.output import (
 
 if TYPE_CHECKING:
     from clusterq.runs.tracking import Stream, TrackedJob
+    from clusterq.services.watch import Tail
     from clusterq.slurm.jobs import Job
 
 
@@ -24,6 +25,12 @@ def logs(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on until the job ends, and exit with its outcome.")
     ] = False,
+    tail: Annotated[
+        int | None,
+        typer.Option(
+            "--tail", "-n", min=0, metavar="N", help="Only the last N lines; with -f, then the new ones."
+        ),
+    ] = None,
     rank: Annotated[int | None, typer.Option(min=0, help="Only this rank's lines.")] = None,
     stderr: Annotated[
         bool, typer.Option("--stderr", help="Only stderr, where it has a file of its own.")
@@ -31,12 +38,14 @@ def logs(
 ) -> None:
     """Print a job's log. It works for any Slurm job.
 
-    Example: clusterq logs 4711 -f --rank 0
+    Example: clusterq logs last -f --tail 20 --rank 0
     """
     from clusterq.cli import follow as following
     from clusterq.runs.lookup import id_meant, require_known_state
     from clusterq.services.jobs import find_and_record
+    from clusterq.services.watch import Tail
 
+    last = None if tail is None else Tail(tail, rank)
     parts = find_and_record(job)
     stream: Stream = "stderr" if stderr else "stdout"
     # Whoever reads only the start, as `head` does, has had what they asked for.
@@ -45,10 +54,10 @@ def logs(
             require_known_state(parts)
             _warn_of_other_jobs_lines(parts[0], stream)
             streams: tuple[Stream, ...] = ("stderr",) if stderr else ("stdout", "stderr")
-            ended = following.follow(parts, id_meant(job, parts[0]), rank=rank, streams=streams)
+            ended = following.follow(parts, id_meant(job, parts[0]), rank=rank, streams=streams, tail=last)
             following.exit_with_outcome(ended)
         else:
-            _print_log(parts, stream, rank)
+            _print_log(parts, stream, rank, last)
 
 
 def _warn_of_other_jobs_lines(tracked: "TrackedJob", stream: "Stream") -> None:
@@ -61,12 +70,12 @@ def _warn_of_other_jobs_lines(tracked: "TrackedJob", stream: "Stream") -> None:
         print_problem("warning", caveat)
 
 
-def _print_log(parts: list["TrackedJob"], stream: "Stream", rank: int | None) -> None:
+def _print_log(parts: list["TrackedJob"], stream: "Stream", rank: int | None, tail: "Tail | None") -> None:
     from clusterq.cli.follow import print_lines
     from clusterq.runs.lookup import require_known_state
     from clusterq.runs.own_lines import own_lines
     from clusterq.services.jobs import tasks_in_words
-    from clusterq.services.watch import read_log
+    from clusterq.services.watch import read_log, read_tail
 
     tracked = parts[0]
     path = tracked.log_path(stream)
@@ -82,9 +91,12 @@ def _print_log(parts: list["TrackedJob"], stream: "Stream", rank: int | None) ->
         raise ClusterqError(own.caveat, "Read the file itself. With %j in its name, each job has its own.")
     if own.caveat:
         print_problem("warning", own.caveat)
-    batches = read_log(path, own.spans or None, whole_lines=not out.is_terminal)
+    if tail:
+        batches = read_tail(path, own.spans or None, tail, whole_lines=not out.is_terminal)
+    else:
+        batches = read_log(path, own.spans or None, whole_lines=not out.is_terminal)
     printed = [print_lines(lines, rank) for lines in batches]
-    if rank is not None and not any(printed):
+    if rank is not None and not any(printed) and not (tail and tail.lines == 0):
         say(f"No line of this log is labelled as rank {rank}'s.")
     if tasks := tasks_in_words(parts):
         say(f"That is the log of {tracked.job.id}. {tasks} Name another task, or add -f for all.")

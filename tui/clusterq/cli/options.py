@@ -17,6 +17,18 @@ JobArgument = Annotated[
         autocompletion=completion.job_ids,
     ),
 ]
+ArgOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--arg",
+        metavar="NAME=VALUE",
+        help="Change or add one argument of your program. So does -- --lr 1e-4. Repeatable.",
+    ),
+]
+DropArgOption = Annotated[
+    list[str] | None,
+    typer.Option("--drop-arg", metavar="NAME", help="Remove one argument of your program. Repeatable."),
+]
 ScriptArgument = Annotated[
     Path, typer.Argument(metavar="SCRIPT", help="An sbatch script.", show_default=False)
 ]

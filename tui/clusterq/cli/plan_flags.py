@@ -34,6 +34,8 @@ class CommandAfterDashes(TyperCommand):
                 from clusterq.plan.secrets import redact
 
                 hint = "\nYour own command goes after --." if "extra argument" in error.message else ""
+                if ctx.info_name == "resubmit" and (hint or "No such option" in error.message):
+                    hint = "\nYour program's arguments go after --, as in: -- --lr 1e-4"
                 error.message = redact(error.message) + hint
             raise
 

@@ -8,7 +8,7 @@ import typer
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding
 from clusterq.cli.launch import SubmitOptions, launch_plan, launch_script
-from clusterq.cli.options import JobArgument, JsonFlag, SiteOption, TemplateOption
+from clusterq.cli.options import ArgOption, DropArgOption, JobArgument, JsonFlag, SiteOption, TemplateOption
 from clusterq.cli.output import print_findings
 from clusterq.cli.plan_flags import with_plan_flags
 
@@ -73,6 +73,8 @@ def submit(
 def resubmit(
     flags: dict[str, Any],
     job: JobArgument,
+    arg: ArgOption = None,
+    drop_arg: DropArgOption = None,
     replace: ReplaceFlag = False,
     site: SiteOption = None,
     dry_run: DryRunFlag = False,
@@ -82,14 +84,16 @@ def resubmit(
 ) -> None:
     """Run a job again, with changes. A quantization goes on from its last save; 12_3 reruns one task.
 
-    Example: clusterq resubmit 4711 -t 8:00:00 --exclude node17
+    Example: clusterq resubmit last -t 8h --exclude node17 -- --lr 1e-4
     """
     from clusterq.plan.merge import stack
     from clusterq.runs.lookup import id_meant
+    from clusterq.services.arguments import take_changes, with_changes
     from clusterq.services.job_replace import Replacement, second_copy
     from clusterq.services.jobs import find_and_record
     from clusterq.services.planning import only_tasks_of, rerun
 
+    changes = take_changes(flags, arg, drop_arg)
     parts = find_and_record(job)
     tracked = parts[0]
     run = tracked.run
@@ -102,6 +106,8 @@ def resubmit(
     replacement = Replacement.of(run, job_id) if replace else None
     inherited = replacement.inherited_values() if replacement else {}
     planner, values, notes = rerun(run, stack(only_tasks_of(job_id, run), inherited, flags), site)
+    values, changed = with_changes(values, changes)
+    notes += changed
     if not replace:
         array = values.get("resources", {}).get("array") or ""
         if copy := second_copy(parts, array):

@@ -28,7 +28,7 @@ class LogFollower:
         self.path = path
         self.at_end = False
         self.stop = stop
-        self._offset = offset
+        self.offset = offset
         self._whole_lines = whole_lines
         self._file = LogFile(path)
         self._has_existed = False
@@ -107,14 +107,14 @@ class LogFollower:
             is_same_file = file.reopen()
             if not file.exists:
                 return b""
-            if file.size < self._offset or (self._has_existed and not is_same_file):
-                self._offset, self._unfinished, self._last_piece = 0, b"", None
+            if file.size < self.offset or (self._has_existed and not is_same_file):
+                self.offset, self._unfinished, self._last_piece = 0, b"", None
             self._has_existed = True
-            end = self._offset + _CHUNK_BYTES
+            end = self.offset + _CHUNK_BYTES
             if self.stop is not None:
                 end = min(end, self.stop)
-            chunk = file.read(self._offset, end)
-        self._offset += len(chunk)
+            chunk = file.read(self.offset, end)
+        self.offset += len(chunk)
         return chunk
 
 

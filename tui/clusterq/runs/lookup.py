@@ -10,7 +10,7 @@ from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.base.units import number_ranges
 from clusterq.runs.group import attempts_of, find_group, runs_of
 from clusterq.runs.listing import join, with_forgotten_tasks
-from clusterq.runs.names import NAME_PREFIX, has_job_named, is_name, meaning_of
+from clusterq.runs.names import NAME_PREFIX, has_job_named, resolved
 from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
 from clusterq.runs.tracking import TrackedJob, cluster_name, from_files
@@ -59,10 +59,9 @@ def find_parts(reference: str, index: RunIndex | None = None) -> list[TrackedJob
     Of an array or a sweep, the part that speaks for it comes first: one that runs, else waits, else has failed.
     """
     index = index or RunIndex()
+    reference = resolved(reference)
     if group := find_group(reference):
         return sorted(track_group(group.id), key=_who_speaks)
-    if is_name(reference):
-        reference = meaning_of(reference).reference
     if not JOB_ID.fullmatch(reference):
         return _of_run(Run.load(Path(reference).absolute()), index)
     parent_id = parent_id_of(reference)

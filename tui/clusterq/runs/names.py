@@ -5,15 +5,16 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable, did_you_mean
+from clusterq.runs.group import attempts_of, find_group
 from clusterq.runs.record import Run, is_run_folder
 from clusterq.runs.store import iter_runs
 from clusterq.runs.tracking import cluster_name
-from clusterq.slurm.jobs import JOB_ID, Job, current_user, list_history, list_jobs
+from clusterq.slurm.jobs import JOB_ID, Job, current_user, list_history, list_jobs, parent_id_of
 
 LAST = "last"
 # What follows this is a name, even if it looks like an id, a path or `last`.
@@ -22,13 +23,14 @@ NAME_PREFIX = "name:"
 _ACCOUNTING_DAYS = 30
 # Folders are listed by the second in which they were begun, so their order is only nearly that of the runs.
 _DISORDER_SECONDS = 5
+_SAME_COMMAND_SECONDS = 5
 _RUNS_FOR_A_SUGGESTION = 200
 _IDS_IN_A_WARNING = 20
 _LOG_SUFFIXES = (".log", ".out", ".err", ".txt")
 
 
 class Meaning(NamedTuple):
-    # A run directory, or else a job id.
+    # A run directory, a sweep's id, or a job id.
     reference: str
     # The ids of the other jobs of that name that wait or run.
     namesakes: tuple[str, ...] = ()
@@ -45,8 +47,15 @@ class Meaning(NamedTuple):
 
 
 def is_name(reference: str) -> bool:
-    """Tell whether it is a name or `last`, as opposed to an id or a run directory."""
-    return not JOB_ID.fullmatch(reference) and not (reference and is_run_folder(Path(reference)))
+    """Tell whether it is a name or `last`, as opposed to the id or the folder of a job or a sweep."""
+    if JOB_ID.fullmatch(reference) or (reference and is_run_folder(Path(reference))):
+        return False
+    return not find_group(reference)
+
+
+def resolved(reference: str) -> str:
+    """Return the id or the folder of the job or sweep that any reference stands for."""
+    return meaning_of(reference).reference if is_name(reference) else reference
 
 
 def as_reference(name: str) -> str:
@@ -64,21 +73,22 @@ def meaning_of(reference: str) -> Meaning:
     except SlurmUnreachable:
         # The run directories may answer alone. Whoever opens the run finds out whether it has ended.
         if run := _newest(_submitted_runs(name)):
-            return Meaning(str(run.folder))
+            return Meaning(_reference_to(_submitted_with(run, name)))
         raise
     jobs = _called(name, queued)
     accounted = list_history(user=current_user(), days=_days_to_search(run, jobs))
-    job = _latest_job([*jobs, *_called(name, accounted)], run)
+    runs = _submitted_with(run, name) if run else []
+    job = _latest_job([*jobs, *_called(name, accounted)], runs)
     if job:
-        meant, job_id = job.parent_id, job.parent_id
+        meant, ids = job.parent_id, [job.parent_id]
     elif run:
-        meant, job_id = str(run.folder), run.job_id or ""
+        meant, ids = _reference_to(runs), [parent_id_of(each.job_id or "") for each in runs]
     elif newer_elsewhere:
-        return Meaning(str(newer_elsewhere.folder))
+        return Meaning(_reference_to(_submitted_with(newer_elsewhere, name)))
     else:
         raise _no_such_name(name, [*queued, *accounted])
 
-    others = _active_ids(_called(name or LAST, queued), but=job_id)
+    job_id, others = ids[0], _active_ids(_called(name or LAST, queued), but=ids)
     if name:
         return Meaning(meant, others)
     if others:
@@ -141,13 +151,29 @@ def _latest_runs(name: str | None, cluster: str) -> tuple[Run | None, Run | None
     return _newest(run for run in _submitted_runs(name) if run.cluster == cluster), latest
 
 
+def _submitted_with(run: Run, name: str | None) -> list[Run]:
+    """Return the run and then the others of its sweep. One that was rerun alone is the last job by itself."""
+    if not run.group:
+        return [run]
+    attempts = attempts_of(run.group)
+    reruns = [later for earlier, later in pairwise(attempts) if earlier.position == later.position]
+    at_once = [other for other in reruns if abs(other.created - run.created) < _SAME_COMMAND_SECONDS]
+    if name is None and at_once == [run]:
+        return [run]
+    return [run, *(other for other in attempts if other != run)]
+
+
+def _reference_to(runs: list[Run]) -> str:
+    return runs[0].group if len(runs) > 1 else str(runs[0].folder)
+
+
 def _called(name: str | None, jobs: list[Job]) -> list[Job]:
     return [job for job in jobs if name in (None, job.name)]
 
 
-def _active_ids(jobs: list[Job], but: str) -> tuple[str, ...]:
+def _active_ids(jobs: list[Job], but: list[str]) -> tuple[str, ...]:
     ids = {job.parent_id for job in jobs if not job.has_ended}
-    return tuple(sorted(ids - {but}, key=int))
+    return tuple(sorted(ids.difference(but), key=int))
 
 
 def _days_to_search(run: Run | None, queued: list[Job]) -> int:
@@ -159,12 +185,14 @@ def _days_to_search(run: Run | None, queued: list[Job]) -> int:
     return min(max(days, 1), _ACCOUNTING_DAYS)
 
 
-def _latest_job(jobs: list[Job], run: Run | None) -> Job | None:
-    """Return the job that was submitted last, unless the run is as late.
+def _latest_job(jobs: list[Job], runs: list[Run]) -> Job | None:
+    """Return the job that was submitted last, unless it is of these runs, or the first of them is as late.
 
     Times decide, since ids start over. But a requeue sets a job's time anew, so such a job goes by its id.
     """
-    run_id = int(run.job_id or 0) if run and (run.job_id or "").isdecimal() else 0
+    run = runs[0] if runs else None
+    its_id = parent_id_of(run.job_id or "") if run else ""
+    run_id = int(its_id) if its_id.isdecimal() else 0
     highest_id = max([run_id, *(int(job.parent_id) for job in jobs)])
     candidates = [job for job in jobs if not job.restarts or int(job.parent_id) == highest_id]
 
@@ -174,10 +202,10 @@ def _latest_job(jobs: list[Job], run: Run | None) -> Job | None:
     latest = max(candidates, key=order, default=None)
     if not latest or not run:
         return latest
-    if run.is_job(latest):
+    if any(each.is_submit_of(latest) for each in runs):
         return None
     # If Slurm still knows the run's job, its clock has already compared the two.
-    is_compared = any(map(run.is_job, candidates))
+    is_compared = any(map(run.is_submit_of, candidates))
     return latest if is_compared or order(latest) > (int(run.created), run_id) else None
 
 

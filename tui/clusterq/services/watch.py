@@ -1,15 +1,19 @@
 """Following a job to its end, with few calls to the controller."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from clusterq.base.errors import SlurmUnreachable
 from clusterq.logs.follow import LogFollower
 from clusterq.logs.lines import LogLine
+from clusterq.logs.reader import LogFile
+from clusterq.logs.tail import spans_of_tail
 from clusterq.runs.events import EventReader, RankStatus
 from clusterq.runs.lookup import refresh
 from clusterq.runs.own_lines import marks_its_log, own_lines
@@ -46,12 +50,52 @@ def read_log(path: Path, spans: list[range] | None, *, whole_lines: bool) -> Ite
             yield follower.read(is_complete=True)
 
 
+class Tail(NamedTuple):
+    """The last lines of one rank, or of all."""
+
+    lines: int
+    rank: int | None
+
+
+def read_tail(
+    path: Path, spans: list[range] | None, tail: Tail, *, whole_lines: bool
+) -> Iterator[list[LogLine]]:
+    """Read the last lines in those ranges of bytes or, with None, in the whole file."""
+    if not tail.lines or os.path.realpath(path) == os.devnull:
+        return
+    spans = spans_of_tail(path, [range(sys.maxsize)] if spans is None else spans, tail.lines, tail.rank)
+
+    def batches() -> Iterator[list[LogLine]]:
+        for lines in read_log(path, spans, whole_lines=whole_lines):
+            yield [line for line in lines if tail.rank in (None, line.rank)]
+
+    # They are read twice, first to count them, so that any number of lines takes little memory.
+    surplus = -tail.lines
+    for lines in batches():
+        surplus += sum(not line.goes_on for line in lines)
+    for lines in batches():
+        first = 0
+        while surplus > 0 and first < len(lines):
+            surplus -= not lines[first].goes_on
+            first += 1
+        if lines[first:]:
+            yield lines[first:]
+
+
 def watch(
-    parts: list[TrackedJob], streams: Sequence[Stream], job_id: str, *, whole_lines: bool = False
+    parts: list[TrackedJob],
+    streams: Sequence[Stream],
+    job_id: str,
+    *,
+    whole_lines: bool = False,
+    tail: Tail | None = None,
 ) -> Iterator[Update]:
-    """Yield updates until the job has ended, and record its outcome. An outage of the controller is waited out."""
+    """Yield updates until the job has ended, and record its outcome. An outage of the controller is waited out.
+
+    With a `tail`, only that much is given of what each log holds already.
+    """
     events = EventReader(parts[0].run.folder) if parts[0].run else None
-    poller, logs = _StatePoller(parts, job_id), _Logs(streams, whole_lines)
+    poller, logs = _StatePoller(parts, job_id), _Logs(streams, whole_lines, tail)
     while True:
         # Read after the state, so that nothing written before the end is missed.
         parts = poller.current()
@@ -70,10 +114,11 @@ def watch(
 class _Logs:
     """The logs of a job or of its tasks. One whose task has ended is read to its end, and then left alone."""
 
-    def __init__(self, streams: Sequence[Stream], whole_lines: bool) -> None:
+    def __init__(self, streams: Sequence[Stream], whole_lines: bool, tail: Tail | None) -> None:
         self.open: dict[Path, LogFollower] = {}
         self._closed: dict[Path, LogFollower] = {}
         self._streams, self._whole_lines = streams, whole_lines
+        self._tail = tail
 
     def read(self, parts: list[TrackedJob]) -> Iterator[tuple[Path, list[LogLine]]]:
         in_use = set()
@@ -90,6 +135,10 @@ class _Logs:
                 continue
             if follower := self._closed.pop(path, None) or self._follower(path, part, parts):
                 self.open[path] = follower
+                if self._tail:
+                    yield from self._skip_to_tail(path, self._tail, part)
+        # A log that appears later is all new.
+        self._tail = None
         if parts[0].job.has_ended and not parts[1:]:
             self._leave_out_later_jobs(parts[0])
         for path, follower in list(self.open.items()):
@@ -98,6 +147,21 @@ class _Logs:
                 self._closed[path] = self.open.pop(path)
             if lines:
                 yield path, lines
+
+    def _skip_to_tail(self, path: Path, tail: Tail, part: TrackedJob) -> Iterator[tuple[Path, list[LogLine]]]:
+        """Give the last lines that the log holds, and let its follower go on from there."""
+        follower = self.open[path]
+        if os.path.realpath(path) == os.devnull:
+            return
+        with LogFile(path) as file:
+            # A line that is still being written is left to the follower.
+            end = file.size if part.job.has_ended else file.line_start(file.size)
+        own = own_lines(part, path)
+        if part.job.has_ended and own.spans is not None and not own.is_guess:
+            end = own.spans[-1].stop if own.spans else 0
+        for lines in read_tail(path, [range(follower.offset, end)], tail, whole_lines=self._whole_lines):
+            yield path, lines
+        self.open[path] = LogFollower(path, max(end, follower.offset), whole_lines=self._whole_lines)
 
     def _follower(self, path: Path, part: TrackedJob, parts: list[TrackedJob]) -> LogFollower | None:
         """Start at the job's own lines. Return None while its script has yet to say where they begin."""
