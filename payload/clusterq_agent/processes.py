@@ -15,9 +15,12 @@ _FORKED_WITHOUT_EXEC = 0x40
 _STEP_DAEMON = "slurmstepd"
 _LAUNCHERS = ("torchrun", "pt_elastic", "srun", "mpirun", "orted", "prted")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
+# A step that only looks into the job, such as a shell, has the job's id in this variable.
+VISITOR_VARIABLE = "CLUSTERQ_VISITS_JOB"
 _KEPT_VARIABLES = frozenset(_RANK_VARIABLES).union(
     "SLURM_JOB_ID SLURMD_NODENAME SLURM_STEP_ID SLURM_PROCID SLURM_GTIDS TORCHELASTIC_RUN_ID".split(),
     "SLURM_STEP_GPUS SLURM_JOB_GPUS CUDA_VISIBLE_DEVICES".split(),
+    [VISITOR_VARIABLE],
 )
 
 
@@ -40,6 +43,8 @@ class Process:
         self.rank: Optional[int] = None
         # Slurm itself started it: it is a task of a step, or the batch shell.
         self.is_task = False
+        # It uses the job's resources, but is none of its tasks or ranks, whatever it runs.
+        self.is_visitor = False
 
 
 def look_at(pid: int) -> Optional[Process]:
@@ -101,6 +106,8 @@ class ProcessTable:
         for process in found:
             process.is_task = process.parent in self._steps
             if process.is_task or process.parent in members or self._names_the_job(process.environ):
+                process.is_visitor = self._is_visitor(process, members.get(process.parent))
+                process.is_task = process.is_task and not process.is_visitor
                 members[process.pid] = process
             elif process.name != _STEP_DAEMON:
                 self._strangers.add(process.pid)
@@ -123,6 +130,12 @@ class ProcessTable:
         if environ.get("SLURM_JOB_ID") != self._job_id or environ.get("SLURMD_NODENAME") != self._host:
             return False
         return self._skipped_step is None or environ.get("SLURM_STEP_ID") != self._skipped_step
+
+    def _is_visitor(self, process: Process, parent: Optional[Process]) -> bool:
+        if parent and parent.is_visitor:
+            return True
+        environs = process.environ, self._steps.get(process.parent, {})
+        return any(environ.get(VISITOR_VARIABLE) == self._job_id for environ in environs)
 
     def _note_step(self, process: Process, by_pid: Mapping[int, Process]) -> None:
         """Remember the step daemon above a process. Its other tasks may be in containers that we cannot read."""
@@ -153,7 +166,7 @@ class ProcessTable:
     def _claim(self, process: Process) -> Tuple[int, str]:
         """Return how far inside the launcher is that numbered this process, and the number."""
         environ = process.environ
-        if process.name in _LAUNCHERS:
+        if process.name in _LAUNCHERS or process.is_visitor:
             return 0, ""
         if "TORCHELASTIC_RUN_ID" in environ:
             return 3, environ.get("RANK", "")

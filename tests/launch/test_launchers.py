@@ -128,7 +128,9 @@ def test_jobs_get_ports_of_their_own_and_skip_one_in_use(sandbox):
         assert len({usual, *map(port_of, jobs)}) == 3
 
 
-@pytest.mark.parametrize("name", sorted(set(template_paths()) - {"comm-test", "serve", "evaluate"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(template_paths()) - {"comm-test", "serve", "evaluate", "jupyter", "tensorboard"})
+)
 def test_a_template_delivers_its_ranks_arguments_and_variables(sandbox, name):
     template = read_template(name)
     arguments = [word.replace("<fill in", "<") for word in template.get("command", ["--model", "x"])]

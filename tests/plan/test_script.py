@@ -52,6 +52,7 @@ PLANS = {
     },
     "body": {"body": "srun hostname\n", "resources.array": "0-3"},
 }
+BUNDLED = ("comm-test", "serve", "evaluate", "jupyter", "tensorboard")
 
 
 def rendered(name):
@@ -59,7 +60,7 @@ def rendered(name):
     if name in PLANS:
         script = draft(place | PLANS[name], BIG_CLUSTER).script
     else:
-        venv = {"runtime.venv": "/envs/train"} if name in ("comm-test", "serve", "evaluate") else {}
+        venv = {"runtime.venv": "/envs/train"} if name in BUNDLED else {}
         script = draft(place | venv, BIG_CLUSTER, base=read_template(name)).script
     # The checksum covers the payload's path too.
     script = re.sub(r"(?<=# clusterq-plan )\w+", "0" * 16, script)

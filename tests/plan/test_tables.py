@@ -11,13 +11,14 @@ from support.plans import draft, shellcheck
 
 EXAMPLES = {"quantize": {"model": "a/b"}, "comm_test": {"device": "cpu"}, "command": ["x.py"], "body": "true"}
 EXAMPLES |= {"serve": {"model": "a/b"}, "evaluate": {"model": "a/b"}}
+EXAMPLES |= {"jupyter": {"folder": "."}, "tensorboard": {"logdir": "."}, "shell": True}
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_each_workload_renders_under_each_launcher(launcher, workload):
     made = draft({workload: EXAMPLES[workload], "launch.launcher": launcher, "resources.gpus_per_node": 4})
-    ranks = 1 if workload in ("serve", "evaluate") else 4
+    ranks = 1 if workload in ("serve", "evaluate", "jupyter", "tensorboard", "shell") else 4
     assert (made.plan.workload, made.plan.world_size) == (workload, ranks)
     shellcheck(made.script)
 

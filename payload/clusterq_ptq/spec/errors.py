@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
-from enum import StrEnum
+from enum import Enum
 from typing import Any
 
 # Starts the line of the log in which the job reports its failure.
@@ -13,7 +13,8 @@ _GPU_ALLOCATOR = re.compile(r"CUDA|HIP|CUBLAS|CUDNN|CUSOLVER|OutOfMemoryError")
 _DEVICE_FAULT = re.compile(r"(CUDA|HIP|cuDNN|NCCL)( driver)? error|CUBLAS_STATUS|on the same device")
 
 
-class ErrorCode(StrEnum):
+# Jupyter and TensorBoard may run on Python 3.10, which has no StrEnum.
+class ErrorCode(str, Enum):  # noqa: UP042
     """What went wrong, as an `error` event stores it. A value never changes once it is released."""
 
     BAD_INPUT = "bad-input"
@@ -26,6 +27,9 @@ class ErrorCode(StrEnum):
     TOO_FEW_GPUS = "too-few-gpus"
     GPU_FAULT = "gpu-fault"
     LOST_RANK = "lost-rank"  # The cause is with another rank.
+
+    def __str__(self) -> str:
+        return self.value
 
 
 class JobError(Exception):

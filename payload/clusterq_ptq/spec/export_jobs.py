@@ -9,9 +9,8 @@ from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.export_folder import MODEL_CARD
 from clusterq_ptq.spec.paths import model_is_path
 from clusterq_ptq.spec.report import NOT_FOR_TRANSFORMERS
+from clusterq_ptq.spec.servers import HOST_OPTION, LOOPBACK, PORT_OPTION
 from clusterq_ptq.spec.source.files import MODELOPT_CONFIG
-
-LOOPBACK = "127.0.0.1"
 
 
 def _model_path(role: str) -> InputPath:
@@ -24,10 +23,8 @@ class ServeSettings:
 
     model: Annotated[str, Option("The export's folder, or a hub id.", "MODEL", path=_model_path("model"))]
     trust_remote_code: Annotated[bool, Option("Allow the model's own Python code.")] = False
-    host: Annotated[
-        str, Option("Where to listen. 0.0.0.0 suits a site without ssh to its nodes.", "ADDRESS")
-    ] = LOOPBACK
-    port: Annotated[int | None, Option("Default: a free one.", "N", minimum=1024, maximum=65535)] = None
+    host: Annotated[str, HOST_OPTION] = LOOPBACK
+    port: Annotated[int | None, PORT_OPTION] = None
     flags: Annotated[list[str], Option("Other options of `vllm serve`.", "OPTION")] = field(
         default_factory=list
     )

@@ -23,6 +23,7 @@ from clusterq.cli import (
     metrics,
     recipes,
     report,
+    shell,
     stacks,
     submit,
     templates,
@@ -49,6 +50,7 @@ cli.command()(logs.logs)
 cli.command()(metrics.metrics)
 cli.command()(why.why)
 cli.command()(stacks.stacks)
+cli.command(cls=CommandAfterDashes)(shell.shell)
 cli.command()(control.cancel)
 cli.command()(control.hold)
 cli.command()(control.release)

@@ -40,11 +40,13 @@ class CommandAfterDashes(TyperCommand):
             raise
 
 
-def with_plan_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the flags to a command, whose first parameter receives them as one partial plan."""
+def with_plan_flags(
+    command: Callable[..., None], only: Callable[[Flag], bool] = lambda _: True
+) -> Callable[..., None]:
+    """Add the flags, or `only` some, to a command, whose first parameter receives them as one partial plan."""
     flags: list[tuple[Flag, str]] = []
     for panel, members in PANELS.items():
-        flags += [(flag, panel) for flag in members]
+        flags += [(flag, panel) for flag in members if only(flag)]
     resources_panel = next(iter(PANELS))
     flags += [(_GRES, resources_panel), (_SET, "Options")]
 

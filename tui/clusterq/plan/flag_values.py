@@ -64,6 +64,8 @@ def parse_assignment(assignment: str) -> Values:
         candidates = [known for known in fields if known.rpartition(".")[2] == name]
         if f"quantize.{name}" in candidates:
             key = f"quantize.{name}"  # As with the flag, another workload that has this key takes it over.
+        elif f"serve.{name}" in candidates:
+            key = f"serve.{name}"  # And so with the keys that all servers have.
         elif len(candidates) == 1:
             key = candidates[0]
     if text and get_origin(fields.get(key)) in (list, dict):

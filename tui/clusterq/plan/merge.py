@@ -40,7 +40,7 @@ def stack(*layers: Values) -> Values:
 
 def _lay_over(lower: Values, upper: Values, keep_removals: bool = False) -> None:
     """Change `lower` in place. Tables are merged key by key, a few lists are added to, and the rest is replaced."""
-    upper = _with_flags_for_the_workload(lower, upper)
+    upper = _with_keys_for_the_workload(lower, _with_flags_for_the_workload(lower, upper))
     _drop_other_choices(lower, upper)
     _drop_other_gpu_count(lower, upper)
     for key, value in _with_gpu_type_apart(upper).items():
@@ -73,6 +73,18 @@ def _with_flags_for_the_workload(lower: Values, upper: Values) -> Values:
             moved = {key: value for key, value in given.items() if key in table.model_fields}
             rest = {key: value for key, value in given.items() if key not in moved}
             return upper | {"quantize": rest, name: moved | own}
+    return upper
+
+
+def _with_keys_for_the_workload(lower: Values, upper: Values) -> Values:
+    """Let `--set port=N` and its like, which set a serve job's keys, apply to another job that has them."""
+    given = upper.get("serve")
+    if not isinstance(given, dict) or "model" in given:
+        return upper
+    for name in ("jupyter", "tensorboard", "evaluate"):
+        own = upper.get(name, {})
+        if (own or lower.get(name)) and isinstance(own, dict):
+            return {key: value for key, value in upper.items() if key != "serve"} | {name: given | own}
     return upper
 
 

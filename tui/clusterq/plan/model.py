@@ -31,6 +31,7 @@ from clusterq.plan.values import (
 )
 from clusterq_ptq.spec.export_jobs import EvaluateSettings, ServeSettings
 from clusterq_ptq.spec.options import CommTestSettings, QuantizeSettings
+from clusterq_ptq.spec.servers import JupyterSettings, TensorBoardSettings
 
 
 class Section(BaseModel):
@@ -170,17 +171,33 @@ if TYPE_CHECKING:
 
     class Evaluate(EvaluateSettings, Section): ...
 
+    class Jupyter(JupyterSettings, Section): ...
+
+    class TensorBoard(TensorBoardSettings, Section): ...
+
 else:
     Quantize = create_model("Quantize", __base__=Section, **payload_fields(QuantizeSettings))
     CommTest = create_model("CommTest", __base__=Section, **payload_fields(CommTestSettings))
     Serve = create_model("Serve", __base__=Section, **payload_fields(ServeSettings))
     Evaluate = create_model("Evaluate", __base__=Section, **payload_fields(EvaluateSettings))
+    Jupyter = create_model("Jupyter", __base__=Section, **payload_fields(JupyterSettings))
+    TensorBoard = create_model("TensorBoard", __base__=Section, **payload_fields(TensorBoardSettings))
 
-Bundled = Quantize | CommTest | Serve | Evaluate
+Bundled = Quantize | CommTest | Serve | Evaluate | Jupyter | TensorBoard
 
 
 # The keys of a plan that say what it runs. Each has a row in workloads/table.py.
-WORKLOADS = ("quantize", "comm_test", "serve", "evaluate", "command", "body")
+WORKLOADS = (
+    "quantize",
+    "comm_test",
+    "serve",
+    "evaluate",
+    "jupyter",
+    "tensorboard",
+    "shell",
+    "command",
+    "body",
+)
 
 
 class Plan(Section):
@@ -194,6 +211,10 @@ class Plan(Section):
     comm_test: CommTest | None = None
     serve: Serve | None = None
     evaluate: Evaluate | None = None
+    jupyter: Jupyter | None = None
+    tensorboard: TensorBoard | None = None
+    # The allocation of a `clusterq shell`.
+    shell: bool | None = None
     resources: Resources = Resources()
     runtime: Runtime = Runtime()
     launch: Launch = Launch()
@@ -211,7 +232,9 @@ class Plan(Section):
     @property
     def bundled(self) -> Bundled | None:
         """Return the workload's settings, if it is one that clusterq ships."""
-        return self.quantize or self.comm_test or self.serve or self.evaluate
+        return (
+            self.quantize or self.comm_test or self.serve or self.evaluate or self.jupyter or self.tensorboard
+        )
 
     @property
     def tasks_per_node(self) -> int:

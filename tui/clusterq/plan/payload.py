@@ -3,10 +3,11 @@
 import importlib.util
 from pathlib import Path
 
-from clusterq.plan.model import Bundled, CommTest, Evaluate, Quantize, Serve
+from clusterq.plan.model import Bundled, CommTest, Evaluate, Jupyter, Quantize, Serve, TensorBoard
 from clusterq_ptq.spec.declaration import declared_options
 from clusterq_ptq.spec.export_jobs import EvaluateSettings, ServeSettings
 from clusterq_ptq.spec.options import CommTestSettings, QuantizeSettings
+from clusterq_ptq.spec.servers import JupyterSettings, TensorBoardSettings
 
 PACKAGE = "clusterq_ptq"
 AGENT_PACKAGE = "clusterq_agent"
@@ -16,6 +17,8 @@ _PROGRAMS: dict[type, tuple[type, str]] = {
     CommTest: (CommTestSettings, f"{PACKAGE}.comm_test"),
     Serve: (ServeSettings, f"{PACKAGE}.use.serve"),
     Evaluate: (EvaluateSettings, f"{PACKAGE}.use.evaluate"),
+    Jupyter: (JupyterSettings, f"{PACKAGE}.use.jupyter"),
+    TensorBoard: (TensorBoardSettings, f"{PACKAGE}.use.tensorboard"),
 }
 
 

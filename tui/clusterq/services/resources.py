@@ -1,29 +1,12 @@
 """What a job uses now, from its agents or on demand."""
 
-import io
-import zipfile
-
 from clusterq.base.errors import ClusterqError
-from clusterq.plan.payload import AGENT_PACKAGE, payload_folder
 from clusterq.runs.tracking import TrackedJob
+from clusterq.services.agent_step import ask_nodes
 from clusterq.slurm.commands import SlurmRefused
 from clusterq.slurm.jobs import current_user
-from clusterq.slurm.overlap import run_beside
 from clusterq.telemetry.resources import Resources
 from clusterq.telemetry.resources_reader import ResourcesReader, host_order, parse_sample
-
-# The agent comes as a zip file on standard input, so the nodes need not see where clusterq is installed.
-_SAMPLE_ONCE = """\
-import sys, tempfile
-with tempfile.NamedTemporaryFile() as file:
-    file.write(sys.stdin.buffer.read())
-    file.flush()
-    sys.path.insert(0, file.name)
-    from clusterq_agent.once import main
-main()
-"""
-# A task that fails could make Slurm end the others, and would count against the job in accounting.
-_NEVER_FAILS = 'python3 -I -S -c "$0" || cat > /dev/null'
 
 
 def sample_on_demand(tracked: TrackedJob) -> Resources:
@@ -34,26 +17,17 @@ def sample_on_demand(tracked: TrackedJob) -> Resources:
     if job.user != current_user():
         raise ClusterqError(f"Job {job.id} belongs to {job.user}.", "Only its owner can look inside it.")
     try:
-        printed = run_beside(job, ["sh", "-c", _NEVER_FAILS, _SAMPLE_ONCE], _zipped_agent())
+        printed = ask_nodes(job, "once")
     except SlurmRefused as refusal:
         fix = "Sampling needs `srun --overlap --jobid`, which a site may forbid."
         raise ClusterqError(f"Job {job.id} cannot be sampled. {refusal.cause}", fix) from refusal
-    # A site's prolog may have printed something first.
-    nodes = filter(None, (parse_sample(text[text.find('{"') :]) for text in printed))
+    nodes = filter(None, map(parse_sample, printed))
     found = Resources(tuple(sorted(nodes, key=lambda node: host_order(node.host))))
     if not found:
         raise ClusterqError(
             f"No node of job {job.id} gave a sample.", "The nodes need python3, 3.6 or newer."
         )
     return found
-
-
-def _zipped_agent() -> bytes:
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
-        for path in payload_folder(AGENT_PACKAGE).glob("*.py"):
-            archive.writestr(f"{AGENT_PACKAGE}/{path.name}", path.read_bytes())
-    return packed.getvalue()
 
 
 def present_use(tracked: TrackedJob) -> tuple[Resources, ClusterqError | None]:

@@ -21,6 +21,12 @@ def isolated_environ() -> dict[str, str]:
         if name in _HOW_TO_CONNECT or not name.startswith(("SBATCH_", "SLURM_", "SRUN_")):
             environ[name] = value
     # A chain of jobs that submit their successors would gather one such entry from each.
+    return without_agent(environ)
+
+
+def without_agent(inherited: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment without the folders that a job's agent has put on the search paths."""
+    environ = dict(inherited)
     for name in ("PATH", "PYTHONPATH"):
         entries = environ.get(name, "").split(":")
         kept = [entry for entry in entries if not entry.endswith(_AGENT_FOLDERS)]

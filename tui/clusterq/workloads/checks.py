@@ -15,7 +15,7 @@ from clusterq.workloads.table import workload_of
 BAD_INPUT_RULES = frozenset(
     """
     block-size dataset export-dir gpu-type image log-path missing-packages missing-path model mount nemo-file
-    own-directive placeholder recipe token-in-plan missing-program unexpanded-variable unknown-partition
+    own-directive server-option placeholder recipe token-in-plan missing-program unexpanded-variable unknown-partition
     """.split()
 )
 

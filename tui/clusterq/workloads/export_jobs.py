@@ -6,7 +6,6 @@ from pathlib import Path
 from clusterq.base.findings import Finding
 from clusterq.plan.defaults import Defaults, short_name
 from clusterq.plan.draft import Draft
-from clusterq.plan.launchers.srun import SRUN
 from clusterq.plan.model import Evaluate, Plan, Serve
 from clusterq.plan.paths import inputs_to_mount, is_local, local_inputs
 from clusterq.plan.payload import payload_arguments
@@ -14,6 +13,7 @@ from clusterq.plan.program import Program
 from clusterq.preflight.files import check_readable
 from clusterq.preflight.packages import check_packages
 from clusterq.workloads.base import Workload
+from clusterq.workloads.one_process import check_one_process, one_process_defaults
 from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.export_jobs import backend_of, check_evaluation
 
@@ -27,10 +27,7 @@ class _ExportWorkload(Workload):
 
     def defaults(self, plan: Plan) -> Defaults:
         name = f"{plan.workload}-{short_name(_job_of(plan).model)}"
-        defaults: Defaults = {"name": name}
-        if not plan.launch.nproc_per_node and "launcher" not in plan.launch.model_fields_set:
-            return defaults | {"launch.launcher": SRUN.name, "resources.ntasks_per_node": 1}
-        return defaults | {plan.ranks_per_node_key: 1}
+        return {"name": name} | one_process_defaults(plan)
 
     def program(self, plan: Plan) -> Program:
         job = _job_of(plan)
@@ -44,9 +41,7 @@ class _ExportWorkload(Workload):
 
     def check_request(self, draft: Draft) -> Iterator[Finding]:
         plan, job = draft.plan, _job_of(draft.plan)
-        if plan.world_size > 1:
-            message = f"A job of this kind is one process, and the plan starts {plan.world_size}."
-            yield Finding("one-process", "error", message, "Ask for one node; all its GPUs are used.")
+        yield from check_one_process(plan)
         # A job that this one waits for may yet make its inputs.
         if plan.resources.dependency:
             return

@@ -19,8 +19,11 @@ WORKLOAD_NAMES = {
     "command": ("Run a command", "Any program, started once for each rank"),
     "serve": ("Serve an export", "With vLLM on one node, behind a key"),
     "evaluate": ("Evaluate an export", "With lm-eval, beside its source"),
+    "jupyter": ("Run Jupyter", "JupyterLab on one node, behind a key"),
+    "tensorboard": ("Run TensorBoard", "Without a GPU, behind a key"),
     "comm_test": ("Test communication", "Checks that every rank meets and all-reduces"),
     "body": ("Run my own shell", "A script's body that does its own launching"),
+    "shell": ("Hold a shell's nodes", "Only `clusterq shell` starts this"),
 }
 _KL_BUDGETS = {
     "0.01": "Hardly any: most layers keep 8 bits",
@@ -37,7 +40,7 @@ def choices_for(
 ) -> list[Choice]:
     """Return what to offer: nothing, for a field that is only typed. `partition` is the plan's, if it names any."""
     if field.key == WORKLOAD:
-        return [Choice(name, *words) for name, words in WORKLOAD_NAMES.items()]
+        return [Choice(name, *words) for name, words in WORKLOAD_NAMES.items() if name != "shell"]
     rows = summary.partitions if summary else []
     associations = account_limits.associations if account_limits else ()
     names: list[str] = list(field.options)

@@ -14,6 +14,7 @@ from clusterq.plan.storage import field_types
 from clusterq_ptq.spec.declaration import declared_options
 from clusterq_ptq.spec.export_jobs import EvaluateSettings, ServeSettings
 from clusterq_ptq.spec.options import CommTestSettings
+from clusterq_ptq.spec.servers import JupyterSettings, TensorBoardSettings
 
 Kind = Literal["text", "number", "switch", "choice", "words", "variables", "lines"]
 
@@ -37,6 +38,8 @@ USUAL = {
     "evaluate.source": "Source",
     "evaluate.tasks": "Tasks",
     "evaluate.device": "Device",
+    "jupyter.folder": "Folder",
+    "tensorboard.logdir": "Log folder",
     "command": "Command",
     "body": "Shell",
     "comm_test.device": "Device",
@@ -59,7 +62,13 @@ USUAL = {
     "launch.launcher": "Launcher",
     "launch.workdir": "Working folder",
 }
-_TABLES_WITHOUT_FLAGS = {"comm_test": CommTestSettings, "serve": ServeSettings, "evaluate": EvaluateSettings}
+_TABLES_WITHOUT_FLAGS = {
+    "comm_test": CommTestSettings,
+    "serve": ServeSettings,
+    "evaluate": EvaluateSettings,
+    "jupyter": JupyterSettings,
+    "tensorboard": TensorBoardSettings,
+}
 _HELP_WITHOUT_A_FLAG = {
     WORKLOAD: "What the job runs.",
     "command": "Your program and its arguments, as in a shell. It is started once for each rank.",

@@ -27,6 +27,8 @@ _NEEDS = {
     "quantize": (_MODEL, "MODEL", "Name the model: a hub id or a folder."),
     "serve": ("serve.model", "MODEL", "Name the export: its folder, or a hub id."),
     "evaluate": ("evaluate.model", "MODEL", "Name the export: its folder, or a hub id."),
+    "jupyter": ("jupyter.folder", ".", "Name the folder that Jupyter shows; a dot is this one."),
+    "tensorboard": ("tensorboard.logdir", ".", "Name the folder of event files; a dot is this one."),
     "command": ("command", "COMMAND", "Give the command to run."),
     "body": ("body", "# Your shell goes here.", "Write the shell to run."),
 }

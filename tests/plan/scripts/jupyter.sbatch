@@ -1,0 +1,106 @@
+#!/bin/bash
+#SBATCH --job-name=jupyter
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=1
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=64000M
+#SBATCH --time=04:00:00
+#SBATCH --output=clusterq-%j.log
+#SBATCH --open-mode=append
+
+# Written by clusterq. It runs without it: sbatch [options] job.sbatch [RUN_DIRECTORY]
+# clusterq-plan 0000000000000000 {"description": "Run JupyterLab on one node, behind a key and an ssh tunnel", "jupyter": {"folder": "/project"}, "launch": {"launcher": "srun", "workdir": "/project"}, "name": "jupyter", "resources": {"cpus_per_task": 8, "gpus_per_node": 1, "mem": "64000M", "ntasks_per_node": 1, "time": "04:00:00"}, "runtime": {"cache": "/cache", "venv": "/envs/train"}}
+# shellcheck disable=SC1090,SC1091,SC2016,SC2317,SC2329
+set -euo pipefail
+
+export CLUSTERQ_RUN_DIR=${1:-$PWD/clusterq-$SLURM_JOB_ID}
+[[ $CLUSTERQ_RUN_DIR == /* ]] || CLUSTERQ_RUN_DIR=$PWD/$CLUSTERQ_RUN_DIR
+set --
+mkdir -p "$CLUSTERQ_RUN_DIR"
+
+# In a preemption's grace time Slurm signals only the steps, and takes the script's end for the job's own.
+# So ask it, unless the program is known to have come to its own end.
+clusterq_ending=
+show_job() { SLURM_TIME_FORMAT=%s timeout 20 scontrol show job "$SLURM_JOB_ID" 2> /dev/null; }
+is_preempted() { [[ $(show_job) =~ JobState=(RUNNING|SIGNALING).*PreemptTime=[0-9] ]]; }
+
+# Slurm forgets a job minutes after it ends; this file does not.
+clusterq_exit_file=$CLUSTERQ_RUN_DIR/exit.json
+rm -f "$clusterq_exit_file"
+clusterq_on_exit() {
+    local status=$?
+    set +e
+    trap '' TERM
+    if [[ $clusterq_ending != own ]] && is_preempted; then
+        echo "clusterq: preempted before the program finished" >&2
+        status=143
+    fi
+    printf '{"format": 1, "job_id": "%s", "restarts": %d, "status": %d, "time": %(%s)T}\n' \
+        "$SLURM_JOB_ID" "${SLURM_RESTART_COUNT:-0}" "$status" -1 > "$clusterq_exit_file.new" &&
+        mv "$clusterq_exit_file.new" "$clusterq_exit_file"
+    exit "$status"
+}
+trap clusterq_on_exit EXIT
+trap 'clusterq_ending=own; exit 143' TERM
+
+cd /project
+
+# Activation scripts are not written for strict mode.
+set +eu
+source /envs/train/bin/activate || exit
+set -eu
+
+export PYTHONUNBUFFERED=1
+# The stored login stays where it is, wherever the cache goes.
+export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
+export HF_HOME=/cache
+export HF_HUB_CACHE=$HF_HOME/hub
+
+# The agent lets `clusterq top` look inside the job, which goes on without it.
+[[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_agent ]] ||
+    { mkdir -p "$CLUSTERQ_RUN_DIR/payload" && cp -r /installed/clusterq_agent "$CLUSTERQ_RUN_DIR/payload/"; } 2> /dev/null || true
+[[ ! -r $CLUSTERQ_RUN_DIR/payload/clusterq_agent/shell/stacks.sh ]] || source "$CLUSTERQ_RUN_DIR/payload/clusterq_agent/shell/stacks.sh" 2> /dev/null || true
+
+# The job runs its own copy of the payload, so nothing is installed for it.
+mkdir -p "$CLUSTERQ_RUN_DIR/payload"
+[[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_ptq ]] || cp -r /installed/clusterq_ptq "$CLUSTERQ_RUN_DIR/payload/"
+export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload${PYTHONPATH:+:$PYTHONPATH}
+
+# Slurm may number tasks by their place in the network, so ask them where they are. A site's prolog may print too.
+CLUSTERQ_NODES=$(srun --export=ALL sh -c 'echo "task $SLURM_PROCID on $SLURMD_NODENAME"' |
+    sort -nk2 | sed -n 's/^task [0-9]* on //p')
+head_node=${CLUSTERQ_NODES%%$'\n'*}
+# Node names do not resolve at every site. Where Slurm does not tell the address either, the name has to do.
+MASTER_ADDR=$(scontrol show node "$head_node" | sed -n 's/^ *NodeAddr=\([^ ]*\).*/\1/p') || true
+export MASTER_ADDR=${MASTER_ADDR:-$head_node}
+# A port of this job's own, below the range that the kernel hands out, and not in use.
+export MASTER_PORT=$((20000 + SLURM_JOB_ID % 12000))
+while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp /proc/net/tcp6; do
+    MASTER_PORT=$((20000 + (MASTER_PORT + 1009) % 12000))
+done
+
+program=(
+    python3 -m clusterq_ptq.use.jupyter
+    --folder=/project
+)
+
+# When a task fails, srun ends the step at once and drops the lines on their way. This pause lets them arrive.
+[[ -x $CLUSTERQ_RUN_DIR/linger ]] || install /dev/stdin "$CLUSTERQ_RUN_DIR/linger" <<< $'#!/bin/sh\nsleep 0.50' || true
+
+# The quoted part runs on the nodes, once for each task. If one task fails, all end.
+srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" --label --task-epilog="$CLUSTERQ_RUN_DIR/linger" bash -c '
+    set -eu
+    # One agent on each node samples the job. It ends with the last task of the node.
+    ((SLURM_LOCALID > 0)) ||
+        (set -m; python3 -I -S -B "$CLUSTERQ_RUN_DIR/payload/clusterq_agent" "$CLUSTERQ_RUN_DIR" $$ &) < /dev/null &> /dev/null || true
+    # Its hook reports the stacks of Python programs.
+    export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload/clusterq_agent/hook${PYTHONPATH:+:$PYTHONPATH}
+    export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
+    export NODE_RANK=$SLURM_NODEID LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
+    echo "clusterq: rank $RANK on $SLURMD_NODENAME"
+    cpus=$(nproc)
+    ((cpus <= ${SLURM_CPUS_PER_TASK:-cpus})) || cpus=$SLURM_CPUS_PER_TASK
+    export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$cpus}
+    exec "$@"
+' task "${program[@]}"
