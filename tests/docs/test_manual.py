@@ -80,7 +80,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_key_of_a_plan_is_documented():
-    manual = "".join((REPOSITORY / "docs" / page).read_text() for page in ("plans.md", "using-an-export.md"))
+    pages = ("plans.md", "using-an-export.md", "shell.md")
+    manual = "".join((REPOSITORY / "docs" / page).read_text() for page in pages)
     keys = {key.rpartition(".")[2] for key in field_types(Plan) if not key.startswith("quantize.")}
     assert {key for key in keys if not re.search(rf"`\[?{key}\]?`", manual)} == set()
 

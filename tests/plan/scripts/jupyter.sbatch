@@ -27,6 +27,8 @@ is_preempted() { [[ $(show_job) =~ JobState=(RUNNING|SIGNALING).*PreemptTime=[0-
 
 # Slurm forgets a job minutes after it ends; this file does not.
 clusterq_exit_file=$CLUSTERQ_RUN_DIR/exit.json
+printf -v clusterq_started '%(%s)T' -1
+[[ ! -s $clusterq_exit_file ]] || cat "$clusterq_exit_file" >> "$clusterq_exit_file.earlier" || true
 rm -f "$clusterq_exit_file"
 clusterq_on_exit() {
     local status=$?
@@ -36,8 +38,8 @@ clusterq_on_exit() {
         echo "clusterq: preempted before the program finished" >&2
         status=143
     fi
-    printf '{"format": 1, "job_id": "%s", "restarts": %d, "status": %d, "time": %(%s)T}\n' \
-        "$SLURM_JOB_ID" "${SLURM_RESTART_COUNT:-0}" "$status" -1 > "$clusterq_exit_file.new" &&
+    printf '{"format": 1, "job_id": "%s", "restarts": %d, "status": %d, "started": %d, "time": %(%s)T}\n' \
+        "$SLURM_JOB_ID" "${SLURM_RESTART_COUNT:-0}" "$status" "$clusterq_started" -1 > "$clusterq_exit_file.new" &&
         mv "$clusterq_exit_file.new" "$clusterq_exit_file"
     exit "$status"
 }

@@ -64,7 +64,9 @@ def shell(
 ) -> None:
     """Open a shell, or run the command after --, in a running job's environment or in a new allocation.
 
-    Examples: clusterq shell 4711 --node 1 -- nvidia-smi, or clusterq shell --gpus-per-node 2 -t 30
+    Example: clusterq shell 4711 --node 1
+
+    Example: clusterq shell --gpus 2 -t 30m -- nvidia-smi
     """
     from clusterq.services.shell.session import EndedEarly, Session
     from clusterq.services.shell.signals import Endings, Signalled

@@ -73,6 +73,7 @@ _HELP_WITHOUT_A_FLAG = {
     WORKLOAD: "What the job runs.",
     "command": "Your program and its arguments, as in a shell. It is started once for each rank.",
     "body": "Shell that does its own launching. It goes under the directives as it stands.",
+    "shell": "It marks the allocation of a `clusterq shell`.",
     "description": "A note on what the plan is for.",
     "resources.gpu_request": "How this site wants GPUs asked for.",
     "runtime.path": "Folders to put first on PATH.",
