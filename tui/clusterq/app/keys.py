@@ -38,6 +38,7 @@ KEYS = {
         "tab,shift+tab,escape", "partitions/nodes", "Switch between partitions and nodes"
     ),
     "cluster.zoom": KeySpec("z", "zoom", "Show nodes by name, or as many as fit"),
+    "cluster.shell": KeySpec("exclamation_mark", "shell", "Open a shell in a new allocation here"),
     "launch.edit": KeySpec("enter", "edit", "Edit the field, or adopt the shape"),
     "launch.submit": KeySpec("s,ctrl+s", "submit", "Check, confirm and submit"),
     "launch.adopt": KeySpec("a", "adopt shape", "Adopt the shape that starts soonest"),
@@ -59,6 +60,7 @@ KEYS = {
     "jobs.plan": KeySpec("s", "new job", "Plan a new job"),
     "job.cancel": KeySpec("c", "cancel", "Cancel, after asking"),
     "job.why": _TAB_KEYS["job.why"],
+    "job.shell": KeySpec("exclamation_mark", "shell", "Open a shell inside the job"),
     "jobs.select": KeySpec("space", "select", "Select the job, to act on several"),
     "jobs.everyone": KeySpec("a", "all users", "Show everyone's jobs, or only yours"),
     "jobs.sort": KeySpec("o", "order", "Sort by the next column"),

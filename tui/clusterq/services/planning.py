@@ -290,6 +290,9 @@ class PlanOfRun(NamedTuple):
 
 
 def rerun(run: Run, changes: Values, site: str | None = None, job_id: str = "") -> PlanOfRun:
+    if run.workload == "shell":
+        fix = f"For another like it: clusterq shell --like {run.job_id}"
+        raise BadInput(f"Job {run.job_id} was the allocation of a shell, and has no program to run.", fix)
     profile = load_profile(site)
     if not site:
         # The run's plan already holds what its profile said, so only a profile that is named is laid over it.

@@ -166,6 +166,12 @@ class ClusterScreen(MainScreen):
             picked = TrackedJob(job, None, "squeue")
             self.attempt(self.app.open_job(self.app.latest(picked)))
 
+    def action_shell(self) -> None:
+        from clusterq.app.shell import allocate
+
+        if row := self.partitions.current:
+            self.attempt(allocate(self.app, row, self.map.current if self.map.has_focus else None))
+
     async def action_plan(self) -> None:
         row = self.partitions.current
         await self.app.open_form(row)

@@ -75,6 +75,12 @@ class JobActionsScreen(MainScreen):
         app.notify(f"{rule.done} {which}.")
         self.acted()
 
+    def action_shell(self) -> None:
+        from clusterq.app.shell import enter_job
+
+        if self.job:
+            self.attempt(enter_job(self.app, self.job))
+
     def action_resubmit(self) -> None:
         if self.job:
             self.attempt(self.resubmit(self.job, {}))

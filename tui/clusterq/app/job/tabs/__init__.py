@@ -25,6 +25,10 @@ def is_quantization(tracked: TrackedJob) -> bool:
     return tracked.run is not None and tracked.run.workload == "quantize"
 
 
+def _is_server(tracked: TrackedJob) -> bool:
+    return tracked.run is not None and tracked.run.workload in ("serve", "jupyter", "tensorboard")
+
+
 def _prints_metrics(tracked: TrackedJob) -> bool:
     return not is_quantization(tracked)
 
@@ -73,6 +77,7 @@ _ROWS = (
         short_title="Dash",
     ),
     TabSpec("report", "log.report", KeySpec("v", "", "Show a quantization's report"), is_quantization),
+    TabSpec("connect", "tab.connect", KeySpec("T", "", "Show the tunnel to the job's server"), _is_server),
     TabSpec("log", "tab.log", KeySpec("l", "", "Show the log"), own_keys=_LOG_KEYS),
     TabSpec("metrics", "tab.metrics", KeySpec("m", "", "Show every metric"), _prints_metrics, _METRICS_KEYS),
     TabSpec(
@@ -95,5 +100,7 @@ TABS = {tab.name: tab for tab in _ROWS}
 
 def default_tab(tracked: TrackedJob) -> str:
     """Return the name of the tab that a job opens on."""
+    if _is_server(tracked) and tracked.job.state == "RUNNING":
+        return "connect"
     has_report = is_quantization(tracked) and tracked.job.state == "COMPLETED"
     return "report" if has_report else "dashboard"
