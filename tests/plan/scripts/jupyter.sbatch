@@ -41,10 +41,28 @@ clusterq_on_exit() {
     printf '{"format": 1, "job_id": "%s", "restarts": %d, "status": %d, "started": %d, "time": %(%s)T}\n' \
         "$SLURM_JOB_ID" "${SLURM_RESTART_COUNT:-0}" "$status" "$clusterq_started" -1 > "$clusterq_exit_file.new" &&
         mv "$clusterq_exit_file.new" "$clusterq_exit_file"
+    clusterq_note_request
     exit "$status"
 }
 trap clusterq_on_exit EXIT
 trap 'clusterq_ending=own; exit 143' TERM
+
+# The request may be changed after the submit. `clusterq resubmit` learns of that from this file.
+clusterq_note_request() {
+    clusterq_request=$(timeout 20 scontrol show job "$SLURM_JOB_ID" 2> /dev/null) || return 0
+    grep -v SubmitLine= <<< "$clusterq_request" > "$CLUSTERQ_RUN_DIR/slurm.txt" || true
+}
+clusterq_note_request
+# After a change these variables still have the old counts, and srun would obey them.
+if [[ ${SLURM_NTASKS_PER_NODE:-} ]]; then
+    [[ ! $clusterq_request =~ NtasksPerN:B:S:C=([1-9][0-9]*) ]] || SLURM_NTASKS_PER_NODE=${BASH_REMATCH[1]}
+    export SLURM_NTASKS=$((SLURM_NTASKS_PER_NODE * SLURM_JOB_NUM_NODES))
+    export SLURM_NPROCS=$SLURM_NTASKS
+fi
+if [[ ${SLURM_GPUS_PER_NODE:-} && $clusterq_request =~ TresPerNode=[^[:space:]]*gpu:([^,[:space:]]+) ]]; then
+    [[ $SLURM_GPUS_PER_NODE == *,* ]] || SLURM_GPUS_PER_NODE=${BASH_REMATCH[1]}
+    [[ $SLURM_GPUS_PER_NODE != ?(*:)0 ]] || unset SLURM_GPUS_PER_NODE
+fi
 
 cd /project
 

@@ -13,6 +13,7 @@ from clusterq.cli import (
     control,
     demo,
     doctor,
+    edit,
     fetch,
     fit,
     gpus,
@@ -28,6 +29,7 @@ from clusterq.cli import (
     submit,
     templates,
     top,
+    usage,
     why,
 )
 from clusterq.cli.output import print_problem
@@ -51,6 +53,8 @@ cli.command()(metrics.metrics)
 cli.command()(why.why)
 cli.command()(stacks.stacks)
 cli.command(cls=CommandAfterDashes)(shell.shell)
+cli.command(cls=CommandAfterDashes)(edit.edit)
+cli.command()(usage.usage)
 cli.command()(control.cancel)
 cli.command()(control.hold)
 cli.command()(control.release)

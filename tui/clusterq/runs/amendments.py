@@ -9,10 +9,21 @@ from typing import Any, Literal
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import FORMAT
 from clusterq.runs.record import Run
+from clusterq.slurm.requests import Request
 from clusterq_ptq.spec import run_files
 
 # By a plan's dotted keys, such as resources.time. An empty string removes a value.
 Changes = dict[str, Any]
+
+_KINDS: dict[str, Any] = {
+    "by": str,
+    "changes": dict,
+    "defaulted": list,
+    "tasks": str,
+    "request": dict,
+    "time": int | float,
+}
+_COUNTS = ("nodes", "gpus_per_node", "ntasks_per_node", "cpus_per_task")
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,8 @@ class Amendment:
     defaulted: list[str] = field(default_factory=list)
     # The tasks of an array that it concerns, as in 3-5,9. Empty means the whole job.
     tasks: str = ""
+    # The request as Slurm then had it, from which a later change by scontrol is told.
+    request: Request = field(default_factory=dict)
     time: float = field(default_factory=time.time)
 
 
@@ -50,12 +63,14 @@ def read_amendments(run: Run) -> list[Amendment]:
 
 
 def _parse(line: bytes) -> Amendment | None:
-    kinds: dict[str, Any] = {"by": str, "changes": dict, "defaulted": list, "tasks": str, "time": int | float}
     try:
         stored = json.loads(line)
-        is_whole = stored["format"] == FORMAT and all(isinstance(stored[key], kinds[key]) for key in kinds)
+        is_whole = all(isinstance(stored[key], kind) for key, kind in _KINDS.items())
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
-    if not is_whole or not all(isinstance(value, str | int) for value in stored["changes"].values()):
+    if not is_whole or stored.get("format") != FORMAT:
         return None
-    return Amendment(**{key: stored[key] for key in kinds})
+    for key, value in [*stored["changes"].items(), *stored["request"].items()]:
+        if type(value) is not (int if key.removeprefix("resources.") in _COUNTS else str):
+            return None
+    return Amendment(**{key: stored[key] for key in _KINDS})

@@ -12,6 +12,7 @@ from typing import Any
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_json, write_json
+from clusterq.runs.changes_in_slurm import notice_changes
 from clusterq.runs.outcome import OUTCOME_FIELDS, log_time
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import TrackedJob
@@ -25,7 +26,10 @@ def record_outcomes(tracked: Iterable[TrackedJob]) -> None:
     """Write what is new of these jobs. A run directory that cannot be written to is passed over."""
     runs: dict[Path, Run] = {}
     jobs_by_folder = defaultdict[Path, list[Job]](list)
+    queued = []
     for item in tracked:
+        if item.run and item.source == "squeue":
+            queued.append((item.run, item.job))
         if item.run and item.source != "run":
             runs[item.run.folder] = item.run
             jobs_by_folder[item.run.folder].append(item.narrowed_from or item.job)
@@ -34,6 +38,7 @@ def record_outcomes(tracked: Iterable[TrackedJob]) -> None:
             if run.id_is_unsaved:
                 run.save()
             _record_run(run, jobs_by_folder[folder])
+    notice_changes(queued)
 
 
 def _record_run(run: Run, jobs: list[Job]) -> None:

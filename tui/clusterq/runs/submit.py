@@ -14,6 +14,7 @@ from clusterq.plan.payload import AGENT_PACKAGE, PACKAGE
 from clusterq.plan.script.packages import needs_payload
 from clusterq.plan.storage import to_toml
 from clusterq.runs.all_or_none import current_submits
+from clusterq.runs.changes_in_slurm import record_submit
 from clusterq.runs.payload_copy import copy_package
 from clusterq.runs.record import Run
 from clusterq.runs.store import discard, run_folder
@@ -114,6 +115,8 @@ def submit_run(run: Run, arguments: Sequence[str], environ: Mapping[str, str]) -
         run.save()
     except ClusterqError as error:
         raise ClusterqError(f"Job {job_id} was submitted. {error.cause}", error.fix) from error
+    if run.cluster == cluster_name():
+        record_submit([run])
     return run
 
 

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.units import number_ranges
+from clusterq.runs.changes_in_slurm import record_changes
 from clusterq.runs.lookup import RunIndex, id_meant, refresh, require_known_state
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob
@@ -18,6 +19,7 @@ from clusterq.services.jobs import find_and_record
 from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.commands import SlurmRefused
 from clusterq.slurm.jobs import Job, control
+from clusterq.slurm.requests import read_records
 
 Verb = Literal["cancel", "hold", "release", "requeue"]
 
@@ -133,7 +135,10 @@ def _named_together(parts: list[Job]) -> str:
 def record_change(tracked: TrackedJob, job_id: str) -> None:
     """Record at once what Slurm says after a cancel or requeue: a job that never starts writes nothing."""
     with suppress(ClusterqError):
-        record_outcomes(refresh(tracked, job_id))
+        parts = refresh(tracked, job_id)
+        record_outcomes(parts)
+        if tracked.run and tracked.job.state == "PENDING" and parts[0].source == "squeue":
+            record_changes(tracked.run, read_records(tracked.job.parent_id))
 
 
 def _why_left_alone(verb: Verb, tracked: TrackedJob, job_id: str) -> str:

@@ -37,6 +37,7 @@ from clusterq.services.export_folders import (
     with_likely_folder,
 )
 from clusterq.services.gpu_shape import in_best_shape
+from clusterq.services.kept_changes import kept_changes
 from clusterq.slurm.accounting import AccountLimits, read_account_limits
 from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.jobs import current_user
@@ -297,12 +298,15 @@ def rerun(run: Run, changes: Values, site: str | None = None, job_id: str = "") 
     if not site:
         # The run's plan already holds what its profile said, so only a profile that is named is laid over it.
         profile = Profile(profile.path, run.folder.parent, profile.gpu_memory_gib)
+    if not job_id and (tasks := changes.get("resources", {}).get("array")):
+        job_id = f"{run.job_id}_{tasks}"
+    notes = kept_changes(run, job_id, frozenset(changes.get("resources", {})))
     before = values_of_run(run, job_id)
     # The job keeps its commits, so that it can use its save.
     model = before.get("quantize", {}).get("model")
     if changes.get("quantize", {}).get("model", model) != model:
         before = without(before, COMMIT_KEYS)
-    values, notes = stack(before, profile.plan_values, changes), []
+    values = stack(before, profile.plan_values, changes)
     dependency = before.get("resources", {}).get("dependency")
     if dependency and "dependency" not in changes.get("resources", {}) and dependency != "singleton":
         message = f"It keeps the dependency {dependency}. Once Slurm has forgotten a job, it no longer waits for it."

@@ -26,7 +26,7 @@ def directive_lines(plan: Plan) -> list[str]:
         "qos": resources.qos,
         "nodes": resources.nodes,
         "ntasks-per-node": resources.ntasks_per_node if plan.body else plan.tasks_per_node,
-        **_gpu_options(resources),
+        **gpu_options(resources),
         "cpus-per-task": resources.cpus_per_task,
         "mem": resources.mem,
         "exclusive": resources.exclusive,
@@ -60,7 +60,7 @@ def directive_lines(plan: Plan) -> list[str]:
     return [f"#SBATCH {_quoted(word)}" for word in words + extra]
 
 
-def _gpu_options(resources: Resources) -> dict[str, str | None]:
+def gpu_options(resources: Resources) -> dict[str, str | None]:
     constraint, count, gpu_type = resources.constraint, resources.gpus_per_node, resources.gpu_type
     typed_count = f"{gpu_type}:{count}" if gpu_type else str(count)
     if not count or resources.gpu_request == "none":

@@ -8,6 +8,8 @@ from clusterq_ptq.spec import run_files
 
 # EX_TEMPFAIL: not done, but worth another try.
 OUT_OF_TIME_STATUS = 75
+# The function of request.py. A script that has it runs right with other counts of nodes, tasks and GPUs.
+NOTE_REQUEST = "clusterq_note_request"
 
 _RECORD = """\
 printf '{"format": 1, "job_id": "%s", "restarts": %d, "status": %d, "started": %d, "time": %(%s)T}\\n' \\
@@ -50,7 +52,7 @@ def exit_trap(plan: Plan) -> str:
         on_term = "clusterq_ending=own; exit 143"
     if plan.requeue.enabled:
         on_exit.append(f"[[ $clusterq_ending != @(time-limit|preempted) ]] || status={OUT_OF_TIME_STATUS}")
-    on_exit.append(_RECORD)
+    on_exit += [_RECORD, NOTE_REQUEST]
     if plan.requeue.enabled:
         on_exit.append(_requeue(plan))
     if shares_log:

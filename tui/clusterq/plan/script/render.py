@@ -5,6 +5,7 @@ from clusterq.plan.program import Program
 from clusterq.plan.script import agent, alerts, container, ending, environment, launch, packages, requeue
 from clusterq.plan.script.directives import directive_lines
 from clusterq.plan.script.embedded_plan import BODY_HEADING, with_plan
+from clusterq.plan.script.request import follow_request
 from clusterq.plan.script.shell import RUN_DIR, quote
 
 _PREFACE = "# Written by clusterq. It runs without it: sbatch [options] job.sbatch [RUN_DIRECTORY]"
@@ -26,6 +27,7 @@ def render(plan: Plan, program: Program) -> str:
         _STRICT_MODE,
         _RUN_DIRECTORY,
         ending.exit_trap(plan),
+        follow_request(plan),
         requeue.retry_guard(plan),
         alerts.on_hang(plan),
         alerts.pass_on(plan),

@@ -9,7 +9,7 @@ from clusterq_ptq.spec import run_files
 
 _ATTEMPT = "$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"
 # Slurm may warn a minute early, and looks at the clock twice a minute.
-_EARLY_SECONDS = 90
+EARLY_SECONDS = 90
 
 
 def retry_guard(plan: Plan) -> str:
@@ -74,7 +74,7 @@ if step_runs; then
     else
         reason="the time limit is near" left=$((left - {margin}))
         # A warning long before the limit was sent by hand.
-        ((left <= {warn_seconds + _EARLY_SECONDS})) || left={warn_seconds * 4 // 5}
+        ((left <= {warn_seconds + EARLY_SECONDS})) || left={warn_seconds * 4 // 5}
     fi
     echo "clusterq: $reason; ranks that handle SIG{plan.requeue.signal} get it, and have $left s to save"
     # Again and again, for ranks that are still starting.

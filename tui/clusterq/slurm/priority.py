@@ -1,0 +1,146 @@
+"""The order of the queue: each waiting job's priority and its factors, and the user's fair share."""
+
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from clusterq.slurm import commands, scontrol
+from clusterq.slurm.arrays import task_count
+from clusterq.slurm.commands import SlurmAbsent, SlurmRefused
+from clusterq.slurm.contention import STANDS_ASIDE
+from clusterq.slurm.jobs import parent_id_of
+
+# Each factor's letter in sprio's format, and the setting that holds its weight.
+_FACTORS = {
+    "age": ("A", "PriorityWeightAge"),
+    "fair_share": ("F", "PriorityWeightFairShare"),
+    "job_size": ("J", "PriorityWeightJobSize"),
+    "partition": ("P", "PriorityWeightPartition"),
+    "qos": ("Q", "PriorityWeightQOS"),
+    "association": ("B", "PriorityWeightAssoc"),
+    "tres": ("T", "PriorityWeightTRES"),
+    "site": ("S", ""),
+    "nice": ("N", ""),
+}
+_SHARE_FIELDS = "Account,User,Partition,NormShares,EffectvUsage,FairShare"
+
+
+class InLine(NamedTuple):
+    """A waiting job in one partition, or the tasks of an array that wait together."""
+
+    id: str
+    raw_id: str
+    user: str
+    partition: str
+    priority: int
+    # It is held, or waits for something other than its turn, and so keeps no other job from starting.
+    stands_aside: bool
+
+    @property
+    def jobs(self) -> int:
+        return task_count(self.id)
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        """Return what the scheduler sorts by. Of equal priorities, the older job goes first."""
+        first_task = re.search(r"_\[?(\d+)", self.id)
+        return -self.priority, int(parent_id_of(self.id)), int(first_task[1]) if first_task else 0
+
+
+class Factor(NamedTuple):
+    points: int
+    # The most that it can give. The site's own factor and nice have no such bound.
+    weight: int | None
+
+
+class Share(NamedTuple):
+    account: str
+    partition: str
+    # From 0 to 1. It is what the fair-share factor gives of its weight.
+    factor: float
+    # The account's part of the shares and of the recent use, among those that it competes with.
+    account_shares: float | None
+    account_usage: float | None
+
+
+def read_line() -> list[InLine]:
+    """List every waiting job that the site shows, once for each of its partitions."""
+    argv = ["squeue", "--noheader", "--all", "--states=PENDING", "--priority", "--format=%i|%A|%u|%P|%Q|%r"]
+    line = []
+    for text in commands.run(*argv).stdout.splitlines():
+        row = text.split("|", 5)
+        if len(row) == 6 and row[4].isdecimal() and parent_id_of(row[0]).isdecimal():
+            job_id, raw_id, user, partition, priority, reason = row
+            stands_aside = priority == "0" or bool(STANDS_ASIDE.match(reason))
+            line.append(InLine(job_id, raw_id, user, partition, int(priority), stands_aside))
+    return line
+
+
+def weighs_factors() -> bool:
+    return scontrol.read_config().get("PriorityType", "").endswith("multifactor")
+
+
+def read_factors(user: str) -> dict[tuple[str, str], dict[str, Factor]]:
+    """Return the factors that count here, by raw job id and partition. A job that stands aside may have none."""
+    if not weighs_factors():
+        return {}
+    layout = "|".join(["%i", "%r", *(f"%{letter}" for letter, _ in _FACTORS.values())])
+    with suppress(SlurmRefused, SlurmAbsent):
+        listing = commands.run("sprio", "--noheader", f"--user={user}", f"--format={layout}").stdout
+        return parse_factors(listing, scontrol.read_config())
+    return {}
+
+
+def parse_factors(text: str, config: dict[str, str]) -> dict[tuple[str, str], dict[str, Factor]]:
+    by_job = {}
+    for line in text.splitlines():
+        row = [cell.strip() for cell in line.split("|")]
+        if len(row) != len(_FACTORS) + 2:
+            continue
+        factors = {}
+        for (name, (_, setting)), cell in zip(_FACTORS.items(), row[2:], strict=True):
+            points, weight = _total(cell), _total(config.get(setting, ""))
+            if points or weight:
+                factors[name] = Factor(-points if name == "nice" else points, weight or None)
+        by_job[row[0], row[1]] = factors
+    return by_job
+
+
+def _total(text: str) -> int:
+    """Add up a number, or a list such as cpu=10,gres/gpu:h100=40."""
+    amounts = [item.rpartition("=")[2] for item in text.split(",")]
+    return round(sum(float(amount) for amount in amounts if re.fullmatch(r"-?\d+(\.\d+)?", amount)))
+
+
+def read_shares(user: str) -> list[Share]:
+    """Return the user's share in each of their accounts. There are none without accounting or factors."""
+    if not weighs_factors() or not keeps_accounts():
+        return []
+    with suppress(SlurmRefused, SlurmAbsent):
+        argv = ["sshare", "--noheader", "--parsable2", f"--users={user}", f"--format={_SHARE_FIELDS}"]
+        return parse_shares(commands.run(*argv).stdout, user)
+    return []
+
+
+def parse_shares(text: str, user: str) -> list[Share]:
+    accounts: dict[str, tuple[float | None, float | None]] = {}
+    shares = []
+    for line in text.splitlines():
+        row = [cell.strip() for cell in line.split("|")]
+        if len(row) != _SHARE_FIELDS.count(",") + 1:
+            continue
+        account, name, partition, entitled, used, factor = row
+        if not name:
+            accounts[account] = _fraction(entitled), _fraction(used)
+        elif name == user and (fraction := _fraction(factor)) is not None:
+            # An account comes before its users, unless the site hides it.
+            shares.append(Share(account, partition, fraction, *accounts.get(account, (None, None))))
+    return shares
+
+
+def _fraction(text: str) -> float | None:
+    return float(text) if re.fullmatch(r"\d+\.\d+", text) else None
+
+
+def keeps_accounts() -> bool:
+    return scontrol.read_config().get("AccountingStorageType", "").endswith("slurmdbd")
