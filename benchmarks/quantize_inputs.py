@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from clusterq_ptq.sources.locate import model_folder
+from clusterq_ptq.sources.locate import download
 from clusterq_ptq.storage.checkpoint import write_index
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,7 +24,7 @@ def write_text(path):
 
 
 def smollm2(_):
-    return model_folder(SMOLLM2)
+    return download(SMOLLM2, ["*.json", "*.txt", "*.safetensors"], None)
 
 
 def moe(scratch):
@@ -45,7 +45,9 @@ def moe(scratch):
         )
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(model_folder(SMOLLM2)).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(
+            download(SMOLLM2, ["*.json", "*.txt", "*.safetensors"], None)
+        ).save_pretrained(folder)
     return folder
 
 

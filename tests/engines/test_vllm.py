@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from clusterq.plan.model import Quantize
 from clusterq.workloads.quantize import serving
-from clusterq.workloads.quantize.model_facts import read_folder
 from clusterq_ptq.sources.skeleton import Skeleton
 from clusterq_ptq.spec import engines, loading
 from clusterq_ptq.spec.gpus import GENERATIONS, Gpu
@@ -23,6 +22,7 @@ from engines.cases import CPU, TOKENS, Case, decoded_by_us, load_in_vllm, worst_
 from payload.reader import load_tensors
 from payload.runs import Run
 from payload.tiny_models import KINDS, VISION_KINDS, make_model
+from support.model_folders import read_folder
 
 pytestmark = [pytest.mark.timeout(3600), pytest.mark.filterwarnings("ignore::UserWarning")]
 

@@ -17,13 +17,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from clusterq_ptq.data.samples import draw_rows, load_tokenizer, make_samples
 from clusterq_ptq.recipe import resolve_recipe
-from clusterq_ptq.sources.locate import model_folder
+from clusterq_ptq.sources.locate import locate
 from clusterq_ptq.spec.options import parse_options
+from clusterq_ptq.spec.source.files import path_of
 
 
 @torch.no_grad()
 def calibrate_stock(options):
-    folder = model_folder(options.model)
+    folder = path_of(locate(options).parts.weights)
     samples = make_samples(draw_rows(options), load_tokenizer(folder, options.trust_remote_code), options)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     auto_class = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 from clusterq.base.units import GIB
 from clusterq.workloads.quantize.memory import ModelNeeds
-from clusterq.workloads.quantize.model_facts import read_folder
 from clusterq_ptq.spec.options import parse_options
+from support.model_folders import read_folder
 from support.plans import cluster, draft, node
 
 _SETTINGS = ("recipe", "method", "calib_size", "seq_len", "batch_size", "verify", "eval")

@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 
 from clusterq.plan.model import Quantize
 from clusterq.workloads.quantize.model_checks import check_model
-from clusterq.workloads.quantize.model_facts import read_folder
 from clusterq_ptq.spec import trtllm
 from payload.reader import differing_tensors, load_tensors
 from payload.runs import check_equals_stock, run_on_ranks
+from support.model_folders import read_folder
 
 
 def test_llama_4_runs_layer_by_layer(job):

@@ -6,9 +6,9 @@ import pytest
 
 from clusterq.plan.model import Quantize
 from clusterq.workloads.quantize.model_checks import check_model
-from clusterq.workloads.quantize.model_facts import read_folder
 from payload.reader import differing_tensors, load_tensors
 from payload.runs import HERE, run_on_ranks
+from support.model_folders import read_folder
 
 MIXED = HERE.parent / "engines/recipes/mixed.yaml"
 

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -88,6 +89,18 @@ def test_every_repository_is_pinned_and_a_later_commit_is_not_read(hub, models, 
     assert pinned("--model=lab/base", "--revision=v1")[1:] == [f"--revision={FIRST}"]
     assert "lab/base has no revision v9" in dry_run("--model=lab/base", "--revision=v9", status=2).stderr
     assert "is a folder" in dry_run(f"--model={models('llama')}", "--revision=v1", status=2).stderr
+
+
+def test_an_evaluation_takes_the_adapter_at_its_own_commit(hub, tmp_path):
+    hub.commit("lab/tuned", SECOND, tmp_path / "adapter")
+    code = f"""
+from clusterq_ptq.use.evaluate import EvaluateSettings, _source_arguments
+source = dict(source="lab/base", revision="v1", adapter="lab/tuned", adapter_revision="{FIRST}")
+print(_source_arguments(EvaluateSettings(model="out", backend="hf", **source))["peft"])
+"""
+    folder = Path(subprocess.check_output([sys.executable, "-c", code], text=True).strip())
+    assert folder.name == FIRST
+    assert {path.name for path in folder.iterdir()} == {"adapter_config.json", "adapter_model.bin"}
 
 
 def test_offline_the_commits_are_those_that_fetch_or_a_job_left_in_the_cache(hub, models, tmp_path):

@@ -280,11 +280,13 @@ def test_an_export_holds_the_model_and_nothing_else(job, models, tmp_path, loop)
 FROM_THE_HUB = """
 import json, os, sys
 from clusterq_ptq.spec.errors import JobRefused
-from clusterq_ptq.sources.locate import model_folder
+from clusterq_ptq.sources.locate import locate
+from clusterq_ptq.spec.options import QuantizeSettings
+from clusterq_ptq.spec.source.files import path_of
 
 def files(name):
     try:
-        folder = model_folder(f"lab/{name}")
+        folder = path_of(locate(QuantizeSettings(model=f"lab/{name}")).parts.weights)
     except JobRefused as error:
         return str(error)
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())

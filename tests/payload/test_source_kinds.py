@@ -343,10 +343,11 @@ def test_the_login_node_reads_pickles_without_torch(models, tmp_path):
     trained.save_dcp(trained.training_state(models("llama")), distributed)
     code = """
 import pathlib, sys
-from clusterq.workloads.quantize.model_facts import read_folder
+from support.model_folders import read_folder
 print(*(read_folder(pathlib.Path(folder)).size for folder in sys.argv[1:]), "torch" in sys.modules)
 """
-    said = subprocess.check_output([sys.executable, "-c", code, pickled, distributed], text=True)
+    command = [sys.executable, "-c", code, pickled, distributed]
+    said = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[1])
     size = sum(tensor.nbytes for tensor in load_tensors(models("llama")).values())
     assert said.split() == [str(size), str(size), "False"]
 

@@ -144,9 +144,10 @@ def test_the_payload_finds_offline_what_fetch_downloaded(hub):
     read = """
 from clusterq_ptq.data.samples import draw_rows
 from clusterq_ptq.spec.options import parse_options
-from clusterq_ptq.sources.locate import model_folder
-model_folder("org/open")
-draw_rows(parse_options(["--model=org/open", "--dataset=org/texts", "--calib-size=2", "--export-dir=out"]))
+from clusterq_ptq.sources.locate import locate
+options = parse_options(["--model=org/open", "--dataset=org/texts", "--calib-size=2", "--export-dir=out"])
+locate(options)
+draw_rows(options)
 """
     job = subprocess.run(
         [sys.executable, "-c", read], env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True

@@ -18,7 +18,8 @@ from clusterq.workloads import checks
 from clusterq.workloads.quantize import source
 from clusterq.workloads.quantize.inspection import inspect_inputs
 from clusterq.workloads.quantize.model_checks import check_model
-from clusterq.workloads.quantize.model_facts import Tensor, read_folder
+from clusterq.workloads.quantize.model_facts import Tensor
+from support.model_folders import read_folder
 from support.plans import cluster, draft, headers_only_model, node
 
 HEADROOM = "general/ptq/nvfp4_act_headroom-kv_fp8_cast"

@@ -180,3 +180,38 @@ def test_experts_share_a_scheme_that_transformers_reads_unless_that_costs_much(m
     assert len(schemes_of_experts(free_by_kl)) > 1 < len(schemes_of_experts(free_by_size))
     assert by_kl.size <= 1.01 * free_by_kl.size
     assert by_size.kl <= 1.05 * free_by_size.kl
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_budget_is_refused_or_ends_with_its_smallest_passing_try(seed):
+    draw = random.Random(seed)
+    space, costs = problem(seed, draw.randint(1, 6), cache=draw.choice([None, 0, 0.001, 0.2]))
+    for group in draw.sample(space.groups, draw.randint(0, 2)):
+        # A layer that no token reaches costs nothing, and one with outliers far more than the rest.
+        factor = draw.choice([0, 1e-9, 1e4])
+        costs.groups[group.name] = {name: kl * factor for name, kl in costs.groups[group.name].items()}
+    max_kl = 10 ** draw.uniform(-5, 0)
+    max_size = draw.choice([None, int(space.smallest_size * draw.uniform(1, 4))])
+    chooser = Chooser(space, costs, Budget(max_kl, max_size, cache_is_given=draw.random() < 0.2))
+    try:
+        chooser.first()
+    except JobRefused as refusal:
+        if "--max-kl" in refusal.fix:
+            return
+        raise
+
+    floor, factor = draw.choice([0, max_kl / 2, max_kl * 2]), 10 ** draw.uniform(-1, 1)
+    attempts = search(
+        chooser, max_kl, lambda kl: floor + factor * kl * draw.uniform(0.8, 1.2), restarts=[1, 2]
+    )
+    assert len(attempts) <= len(AIMS)
+    for attempt in attempts:
+        choice = attempt.choice
+        assert choice.size == space.other_bytes + sum(g.sizes[choice.formats[g.name]] for g in space.groups)
+        assert choice.size <= (max_size or math.inf)
+        assert sum(choice.is_same(other.choice) for other in attempts) == 1
+        for group in space.groups:
+            if group.layer_number < choice.kept_layers:
+                assert choice.formats[group.name] == attempts[choice.kept_try].choice.formats[group.name]
+    if passing := [attempt.size for attempt in attempts if attempt.is_within]:
+        assert attempts[best_attempt(attempts)].size == min(passing)

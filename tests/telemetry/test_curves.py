@@ -262,7 +262,7 @@ WORDS += [
 ]
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(WORDS), max_size=60))
 def test_any_text_gives_steps_that_rise(tmp_path_factory, words):
     for series in metrics_of(tmp_path_factory.getbasetemp(), "".join(words)).series.values():

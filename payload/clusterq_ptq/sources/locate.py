@@ -16,7 +16,6 @@ from clusterq_ptq.spec.source.files import (
     LocalFolder,
     MissingFiles,
     ModelFiles,
-    path_of,
 )
 from clusterq_ptq.spec.source.hub import HubRepository, fetch_command, no_such_revision
 from clusterq_ptq.spec.source.parts import NotOnTheHub, SourceParts, find_parts, local_parts
@@ -67,11 +66,6 @@ def locate_again(settings: QuantizeSettings, parts: SourceParts) -> Located:
     return locate(replace(settings, revision=parts.revised.commit, pin=parts.pins))
 
 
-def model_folder(model: str) -> Path:
-    """Return the folder with a model's weights."""
-    return path_of(locate(QuantizeSettings(model=model)).parts.weights)
-
-
 class _Hub:
     def __init__(self) -> None:
         # Why a repository was taken from the cache as it is there.
@@ -81,7 +75,7 @@ class _Hub:
         from huggingface_hub import HfApi
 
         # Without the hub this gives the cached snapshot, and fails if that is known to lack one of these.
-        folder = _download(name, [CONFIG, ADAPTER_CONFIG, *LOADED_FILES], revision, unwanted=["*/*", ".*"])
+        folder = download(name, [CONFIG, ADAPTER_CONFIG, *LOADED_FILES], revision, unwanted=["*/*", ".*"])
         try:
             info = HfApi().model_info(name, revision=folder.name, timeout=_ANSWER_SECONDS)
         except Exception as error:  # the hub's and its HTTP library's
@@ -93,16 +87,17 @@ class _Hub:
         from huggingface_hub import HfApi
 
         name, patterns = repository.label, [glob.escape(file) for file in names]
-        folder = _download(name, patterns, repository.commit)
+        folder = download(name, patterns, repository.commit)
         # The cache learns which commit is the newest only from a download by the branch's name,
         # and a later job without the hub has to know.
         with suppress(Exception):
             if HfApi().model_info(name, timeout=_ANSWER_SECONDS).sha == repository.commit:
-                _download(name, patterns[:1], None)
+                download(name, patterns[:1], None)
         return LocalFolder(folder, name)
 
 
-def _download(name: str, wanted: list[str], revision: str | None, unwanted: list[str] | None = None) -> Path:
+def download(name: str, wanted: list[str], revision: str | None, unwanted: list[str] | None = None) -> Path:
+    """Return the cache's folder for a repository, with the files that match."""
     from huggingface_hub import errors, snapshot_download
 
     try:

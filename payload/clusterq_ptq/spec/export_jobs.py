@@ -42,6 +42,7 @@ class EvaluateSettings:
     adapter: Annotated[
         str | None, Option("A LoRA adapter of the source.", "MODEL", path=_model_path("adapter"))
     ] = None
+    adapter_revision: Annotated[str | None, Option("The adapter's revision on the hub.", "COMMIT")] = None
     tasks: Annotated[list[str], Option("lm-eval's tasks, such as gsm8k.", "NAME")] = field(
         default_factory=list
     )

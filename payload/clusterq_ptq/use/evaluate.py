@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from clusterq_ptq.sources.locate import download
 from clusterq_ptq.spec.declaration import parse_arguments
 from clusterq_ptq.spec.errors import JobError
 from clusterq_ptq.spec.export_jobs import EvaluateSettings, backend_of, check_evaluation
@@ -38,11 +39,19 @@ def _source_arguments(settings: EvaluateSettings) -> dict[str, Any]:
     if settings.revision:
         arguments["revision"] = settings.revision
     if settings.adapter and backend_of(settings) == "hf":
-        arguments["peft"] = settings.adapter
+        arguments["peft"] = _adapter_folder(settings.adapter, settings.adapter_revision)
     elif settings.adapter:
+        arguments["lora_local_path"] = _adapter_folder(settings.adapter, settings.adapter_revision)
         # vLLM's default rank, 16, is lower than that of many adapters.
-        arguments |= {"lora_local_path": settings.adapter, "max_lora_rank": 256}
+        arguments["max_lora_rank"] = 256
     return arguments
+
+
+def _adapter_folder(adapter: str, revision: str | None) -> str:
+    """Return the adapter as a folder: lm-eval would ask the hub for it at the base's revision."""
+    if Path(adapter).is_dir():
+        return adapter
+    return str(download(adapter, ["adapter_*"], revision))
 
 
 def _run_lm_eval(settings: EvaluateSettings, side: str, model_arguments: dict[str, Any]) -> Results:

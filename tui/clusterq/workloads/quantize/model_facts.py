@@ -1,17 +1,14 @@
 """What a model's config and its weight files' headers say. No weights are read."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from clusterq.base.errors import BadInput
 from clusterq_ptq.spec import errors
 from clusterq_ptq.spec.data.choice import has_chat_tokenizer
-from clusterq_ptq.spec.options import QuantizeSettings
 from clusterq_ptq.spec.source.checks import Quantized, check_source
 from clusterq_ptq.spec.source.files import LocalFolder, MissingFiles
 from clusterq_ptq.spec.source.files import Tensor as Tensor
-from clusterq_ptq.spec.source.parts import SourceParts, local_parts
+from clusterq_ptq.spec.source.parts import SourceParts
 from clusterq_ptq.spec.source.remote_code import missing_code
 from clusterq_ptq.spec.source.weights import read_weights
 
@@ -37,14 +34,6 @@ class ModelFacts:
                 if isinstance(table, dict) and isinstance(table.get(name), int):
                     return int(table[name])
         return 0
-
-
-def read_folder(folder: Path) -> ModelFacts:
-    """Raise BadInput for a folder that the payload would refuse."""
-    try:
-        return read_facts(local_parts(QuantizeSettings(model=str(folder)), Path.cwd()))
-    except errors.JobRefused as error:
-        raise BadInput(error.cause, error.fix) from error
 
 
 def read_facts(parts: SourceParts) -> ModelFacts:
