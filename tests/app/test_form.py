@@ -5,15 +5,16 @@ import pytest
 from clusterq.app.launch.fields import plan_fields
 from clusterq.app.launch.form import PlanForm, keep_unsent, preview, unsent_path
 from clusterq.plan.profile import Profile
-from clusterq.plan.template_catalogue import read_template, template_paths
+from clusterq.plan.template_catalogue import read_template
 from clusterq.services.planning import Planner
+from support.plans import ONE_JOB_TEMPLATES
 
 
 def script_of(values, profile=None):
     return Planner(profile or Profile()).draft(values).script
 
 
-@pytest.mark.parametrize("name", template_paths())
+@pytest.mark.parametrize("name", ONE_JOB_TEMPLATES)
 def test_a_template_is_the_same_job_after_the_form_and_after_saving(name, tmp_path):
     form = PlanForm.of(read_template(name))
     form.save(tmp_path / "plan.toml")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from clusterq.plan.template_catalogue import read_template, template_paths
+from clusterq.plan.template_catalogue import read_template
 from support.cluster import (
     clusterq,
     job_field,
@@ -18,6 +18,7 @@ from support.cluster import (
     submit_shell,
     wait_for_state,
 )
+from support.plans import ONE_JOB_TEMPLATES
 
 AWKWARD = [
     "two words",
@@ -129,7 +130,7 @@ def test_jobs_get_ports_of_their_own_and_skip_one_in_use(sandbox):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(template_paths()) - {"comm-test", "serve", "evaluate", "jupyter", "tensorboard"})
+    "name", sorted(set(ONE_JOB_TEMPLATES) - {"comm-test", "serve", "evaluate", "jupyter", "tensorboard"})
 )
 def test_a_template_delivers_its_ranks_arguments_and_variables(sandbox, name):
     template = read_template(name)

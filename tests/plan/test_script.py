@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from clusterq.plan.payload import AGENT_PACKAGE, PACKAGE, payload_folder
 from clusterq.plan.script.shell import quote, quote_item
-from clusterq.plan.template_catalogue import read_template, template_paths
+from clusterq.plan.template_catalogue import read_template
 from clusterq_ptq.spec.versions import MINIMUM_TORCH, REQUIREMENTS
 from support.cluster import REPOSITORY
-from support.plans import cluster, draft, node, shellcheck
+from support.plans import ONE_JOB_TEMPLATES, cluster, draft, node, shellcheck
 
 BIG_CLUSTER = cluster(*(node(f"n{index}") for index in range(32)))
 PLANS = {
@@ -69,7 +69,7 @@ def rendered(name):
     return script
 
 
-@pytest.mark.parametrize("name", [*PLANS, *template_paths()])
+@pytest.mark.parametrize("name", [*PLANS, *ONE_JOB_TEMPLATES])
 def test_script_matches_its_copy_and_passes_shellcheck(name):
     script, copy = rendered(name), Path(__file__).with_name("scripts") / f"{name}.sbatch"
     if os.environ.get("UPDATE_SCRIPTS"):

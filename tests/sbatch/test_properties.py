@@ -13,12 +13,12 @@ from clusterq.plan.model import Plan
 from clusterq.plan.profile import Profile
 from clusterq.plan.script.directives import directive_lines
 from clusterq.plan.storage import to_toml
-from clusterq.plan.template_catalogue import read_template, template_paths
+from clusterq.plan.template_catalogue import read_template
 from clusterq.sbatch.script import Script
 from clusterq.sbatch.source import parse_source
 from clusterq.workloads.draft import make_draft
 from sbatch.samples import HEADER, SAMPLES, alarms, findings, imported
-from support.plans import cluster
+from support.plans import ONE_JOB_TEMPLATES, cluster
 
 seeded = settings(
     derandomize=True,
@@ -153,7 +153,7 @@ def test_a_rendered_script_is_clean_and_imports_as_its_plan(workload, runtime, l
         assert getattr(again, workload_key) == getattr(draft.plan, workload_key)
 
 
-@pytest.mark.parametrize("name", template_paths())
+@pytest.mark.parametrize("name", ONE_JOB_TEMPLATES)
 def test_a_template_renders_to_a_script_with_only_its_placeholders_to_mend(name):
     script = make_draft(read_template(name), Profile(), cluster()).script
     assert {rule for rule, _, _ in alarms(script)} <= {"placeholder"}

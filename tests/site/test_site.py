@@ -23,7 +23,7 @@ def test_doctor_names_the_reader_and_a_broken_profile(sandbox, tmp_path):
 
 
 def test_a_printed_template_is_a_plan(tmp_path):
-    assert len(clusterq_json("templates")) == 8
+    assert len(clusterq_json("templates")) == 11
     (tmp_path / "plan.toml").write_text(clusterq("templates", "comm-test").stdout)
     assert "clusterq_ptq.comm_test" in clusterq("submit", tmp_path / "plan.toml", "--dry-run").stdout
     assert "Did you mean swift-grpo" in clusterq("templates", "swift", status=2).stderr

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from clusterq.plan.merge import nest, stack
 from clusterq.plan.profile import Profile
+from clusterq.plan.stages import has_stages
+from clusterq.plan.template_catalogue import read_template, template_paths
 from clusterq.slurm.cluster import Cluster, Node, Partition
 from clusterq.slurm.gres import parse_gpus
 from clusterq.workloads.draft import make_draft
@@ -59,3 +61,6 @@ def headers_only_model(folder, *, layers=2, hidden=64, vocab=256, **config):
     (folder / "config.json").write_text(json.dumps(settings))
     (folder / "tokenizer.json").write_text("{}")
     return folder
+
+
+ONE_JOB_TEMPLATES = [name for name in template_paths() if not has_stages(read_template(name))]

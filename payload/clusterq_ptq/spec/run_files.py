@@ -14,6 +14,10 @@ PAYLOAD = "payload"
 OUTCOME = "outcome.json"
 PART_OUTCOMES = "parts.json"
 REPLACED_BY = "replaced.json"
+CHAIN = "chain.json"
+RELATIONS = "relations.jsonl"
+UNCHECKED_INPUTS = "unchecked-inputs"
+REFUSED_INPUTS = "refused-inputs.json"
 AMENDMENTS = "amendments.jsonl"
 
 # Written by the batch script, and by the launchers and tools that it starts.

@@ -24,12 +24,16 @@ def check(
     ] = None,
     json_output: JsonFlag = False,
 ) -> None:
-    """Find the mistakes in an sbatch script, without running it. Only errors give exit status 1.
+    """Find the mistakes in an sbatch script or a plan, without running it. Only errors give exit status 1.
 
     Example: clusterq check train.sbatch
     """
     from clusterq.services.scripts import check_script
 
+    if script.suffix.lower() == ".toml":
+        from clusterq.cli.chain import check_plan
+
+        check_plan(script, ask_cluster=cluster, json_output=json_output)
     checked = check_script(script, {"resources": {"gpus": gpus}} if gpus else {}, ask_cluster=cluster)
     if gpus:
         say(f"Over its directives: {' '.join(option.word for option in checked.options)}")

@@ -8,10 +8,16 @@ import typer
 from clusterq.base.errors import ClusterqError, SlurmUnreachable
 from clusterq.cli import completion
 from clusterq.cli.options import JsonFlag
-from clusterq.cli.output import out, print_json, print_problem
+from clusterq.cli.output import out, print_findings, print_json, print_problem
 
 if TYPE_CHECKING:
+    from clusterq.runs.tracking import TrackedJob
     from clusterq.services.job_control import Verb
+
+
+ChainFlag = Annotated[
+    bool, typer.Option("--chain", help="Also the other stages of its plan, and every job that comes after.")
+]
 
 
 def _jobs_argument(complete: Callable[[], list[tuple[str, str]]]) -> Any:
@@ -25,35 +31,38 @@ def _jobs_argument(complete: Callable[[], list[tuple[str, str]]]) -> Any:
 
 def cancel(
     references: Annotated[list[str], _jobs_argument(completion.jobs_to("cancel"))],
+    chain: ChainFlag = False,
     json_output: JsonFlag = False,
 ) -> None:
     """Cancel jobs.
 
     Example: clusterq cancel 4711 4712
     """
-    _act_on_each("cancel", references, json_output)
+    _act_on_each("cancel", references, json_output, chain=chain)
 
 
 def hold(
     references: Annotated[list[str], _jobs_argument(completion.jobs_to("hold"))],
+    chain: ChainFlag = False,
     json_output: JsonFlag = False,
 ) -> None:
     """Keep waiting jobs from starting, until you release them.
 
     Example: clusterq hold 4711 4712
     """
-    _act_on_each("hold", references, json_output)
+    _act_on_each("hold", references, json_output, chain=chain)
 
 
 def release(
     references: Annotated[list[str], _jobs_argument(completion.jobs_to("release"))],
+    chain: ChainFlag = False,
     json_output: JsonFlag = False,
 ) -> None:
     """Let held jobs start.
 
     Example: clusterq release 4711 4712
     """
-    _act_on_each("release", references, json_output)
+    _act_on_each("release", references, json_output, chain=chain)
 
 
 def requeue(
@@ -67,14 +76,20 @@ def requeue(
     _act_on_each("requeue", references, json_output)
 
 
-def _act_on_each(verb: "Verb", references: list[str], json_output: bool) -> None:
+def _act_on_each(verb: "Verb", references: list[str], json_output: bool, *, chain: bool = False) -> None:
+    from clusterq.runs.chain_links import is_in_chain
     from clusterq.runs.lookup import RunIndex
     from clusterq.runs.names import job_to_change
     from clusterq.services.job_control import RULES, act_on
 
     index, done_key = RunIndex(), RULES[verb].done.lower()
     results: list[dict[str, object]] = []
+    changed: list[TrackedJob] = []
     status = 0
+    if chain:
+        from clusterq.cli.chain import ids_in_chains
+
+        references = ids_in_chains(verb, references)
     for reference in references:
         try:
             meant = job_to_change(reference)
@@ -88,10 +103,15 @@ def _act_on_each(verb: "Verb", references: list[str], json_output: bool) -> None
             status = max(status, error.exit_status)
             continue
         results.append({"job_id": result.job_id, done_key: result.changed})
+        changed += result.parts
         if not json_output:
             out.print(result.message, soft_wrap=True)
         if meant.namesakes:
             print_problem("warning", *meant.left_alone(reference))
+    if any(part.run and is_in_chain(part.run) for part in changed):
+        from clusterq.services.chains.overview import after_control
+
+        print_findings(after_control(verb, changed))
     if json_output:
         print_json(results)
     raise typer.Exit(status)

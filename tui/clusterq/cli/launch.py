@@ -35,6 +35,8 @@ def launch_plan(
     options: SubmitOptions,
     replacement: "Replacement | None" = None,
 ) -> None:
+    from clusterq.services.chains.handover import hand_over
+
     checked = planner.check(
         values, thorough=options.force or options.dry_run, needs_slurm=not options.dry_run
     )
@@ -43,9 +45,10 @@ def launch_plan(
     def submit() -> "Run":
         if not replacement:
             run = planner.submit(checked, force=options.force)
+            told = hand_over(planner.earlier, run) if planner.earlier else []
         else:
             run, told = replacement.submit(planner, checked, force=options.force)
-            print_findings(told)
+        print_findings(told)
         say(checked.summary)
         return run
 

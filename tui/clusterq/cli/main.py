@@ -9,6 +9,7 @@ import typer
 
 from clusterq.base.errors import ClusterqError
 from clusterq.cli import (
+    chain,
     check,
     control,
     demo,
@@ -51,6 +52,7 @@ cli.command()(top.top)
 cli.command()(logs.logs)
 cli.command()(metrics.metrics)
 cli.command()(why.why)
+cli.command()(chain.chain)
 cli.command()(stacks.stacks)
 cli.command(cls=CommandAfterDashes)(shell.shell)
 cli.command(cls=CommandAfterDashes)(edit.edit)

@@ -50,16 +50,28 @@ def submit(
     """
     from clusterq.plan.merge import stack
     from clusterq.plan.profile import load_profile
+    from clusterq.plan.stages import has_stages
     from clusterq.sbatch.source import is_script
     from clusterq.services.planning import Planner, starting_values
 
     options = SubmitOptions(dry_run, force, follow, json_output)
     if not plan_file or not is_script(plan_file):
         values = starting_values(plan_file, template)
+        if has_stages(values) and from_job:
+            raise BadInput("A plan with stages takes no --from.", "Start it after a job with --after JOB.")
+        if has_stages(values):
+            from clusterq.cli.chain import launch_chain
+
+            label = plan_file.stem if plan_file else "chain"
+            launch_chain(Planner(load_profile(site)), values, flags, label, options)
+            return
         if from_job:
             from clusterq.services.export_of_job import values_from_job
 
-            values = stack(values, values_from_job(from_job, values))
+            handed = values_from_job(from_job, values)
+            values = stack(values, handed)
+            if "after" in handed:
+                flags["after"] = [*flags.get("after", []), *handed["after"]]
         launch_plan(Planner(load_profile(site)), stack(values, flags), options)
     elif template or from_job:
         raise BadInput(

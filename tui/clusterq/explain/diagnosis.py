@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from clusterq.workloads.remedy import Remedy
 
@@ -34,6 +35,8 @@ class Diagnosis:
     # Of a pending job: Slurm's estimate, and whether waiting is enough.
     start: int | None = None
     will_start: bool | None = None
+    # Of a job that waits for others: each one's `job_id`, `name` and `state`, and whether it `is_root` of the wait.
+    waits_for: tuple[dict[str, Any], ...] = ()
     # Which change would help; `remedies` turns it into values for a plan.
     remedy_name: str = field(default="", repr=False)
     # Of a job that will not finish: the time that it needs in all.

@@ -73,6 +73,12 @@ PANELS = {
             "Any other sbatch option: --directive=--nice=10.",
         ),
     ),
+    "Chains": (
+        Flag("after", "--after", "JOB...", "Start once that job, or sweep, has succeeded."),
+        Flag(
+            "output_path", "--output-path", "PATH", "What the job writes for later ones. It fills {output}."
+        ),
+    ),
     "Launch": (
         Flag(
             "launch.launcher",

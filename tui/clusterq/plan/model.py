@@ -27,6 +27,7 @@ from clusterq.plan.values import (
     Seconds,
     Text,
     Variable,
+    as_references,
     not_a_truth_value,
 )
 from clusterq_ptq.spec.export_jobs import EvaluateSettings, ServeSettings
@@ -72,6 +73,12 @@ class Resources(Section):
         """Return the directives that count the job's GPUs, which `gpus_per_node` then knows nothing of."""
         counts_gpus = re.compile(r"--gpus=|-G|--gpus-per-node=|--gres=(.*,)?gpu\b")
         return [word for word in self.directives if counts_gpus.match(word)]
+
+    @property
+    def own_dependency(self) -> str | None:
+        """Return the dependency that sbatch would read from the directives, of which the last one counts."""
+        extra = [word for word in self.directives if word.startswith("--dependency=")]
+        return extra[-1].partition("=")[2] if extra else self.dependency
 
     def has_directive(self, *names: str) -> bool:
         return any(directive.partition("=")[0] in names for directive in self.directives)
@@ -207,6 +214,10 @@ class Plan(Section):
     description: Text | None = None
     command: list[Text] = []
     body: Text | None = None
+    # The jobs that have to succeed first.
+    after: Annotated[list[Line], BeforeValidator(as_references)] = []
+    # What the job writes for those that come after it. In the plan's other values, it is `{output}`.
+    output_path: Line | None = None
     quantize: Quantize | None = None
     comm_test: CommTest | None = None
     serve: Serve | None = None

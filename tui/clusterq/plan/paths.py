@@ -24,6 +24,8 @@ def absolute_paths(plan: Plan) -> dict[str, Any]:
     base = Path(workdir)
     resolved = _runtime_paths(plan.runtime, base)
     resolved["launch.workdir"] = workdir
+    if plan.output_path:
+        resolved["output_path"] = _absolute(plan.output_path, base)
     if job := plan.bundled:
         for name, declared in declared_paths(settings_of(job)).items():
             given = getattr(job, name)
@@ -43,6 +45,18 @@ def local_inputs(job: Bundled) -> Iterator[tuple[InputPath, str]]:
     for rule, value in input_values(settings_of(job), job):
         if is_local(value):
             yield rule, value
+
+
+def named_inputs(plan: Plan) -> dict[str, str]:
+    """Return, by dotted key, each input of a bundled workload that is a path or could be one."""
+    job, named = plan.bundled, {}
+    for name, declared in declared_paths(settings_of(job)).items() if job else ():
+        value = getattr(job, name)
+        # A recipe is read to make the script, so it has to be there at the submit.
+        is_input = isinstance(declared.option.path, InputPath) and name != "recipe"
+        if is_input and isinstance(value, str) and value != declared.default:
+            named[f"{plan.workload}.{name}"] = value
+    return named
 
 
 def inputs_to_mount(job: Bundled) -> list[str]:

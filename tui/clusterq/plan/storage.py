@@ -59,6 +59,8 @@ def validate(model: type[Model], values: Values, source: str) -> Model:
 
 def _in_plain_words(model: type[BaseModel], details: ErrorDetails, source: str) -> BadInput:
     key = ".".join(str(part) for part in details["loc"] if part != "[key]")
+    if key == "stages" and details["type"] == "extra_forbidden":
+        return BadInput(f"{source} has stages, and this takes one job.", "`clusterq submit` takes it whole.")
     if details["type"] == "extra_forbidden":
         known = field_types(model)
         last = str(details["loc"][-1]).replace("-", "_").lower()

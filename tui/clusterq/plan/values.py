@@ -57,6 +57,17 @@ def as_text(value: Any) -> Any:
     return value
 
 
+def as_references(value: Any) -> Any:
+    """Return one job, or several with commas between, as a list. A path, and an array's tasks, keep their commas."""
+    references = []
+    for item in map(as_text, value if isinstance(value, list) else [value]):
+        if not isinstance(item, str):
+            return value
+        words = [item] if "/" in item else re.split(r",(?![^\[]*])", item)
+        references += [word.strip() for word in words if word.strip()]
+    return references
+
+
 def not_a_truth_value(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from clusterq.base.findings import Finding
+from clusterq.plan.draft import Draft
 from clusterq.plan.model import Plan
 from clusterq.plan.paths import absolute_log, is_local
 from clusterq.slurm.jobs import current_user
@@ -17,13 +18,13 @@ _LOCAL_FILE_SYSTEMS = ("tmpfs", "ext4", "xfs", "btrfs", "overlay")
 _SHARED_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "wekafs", "ceph", "panfs", "virtiofs")
 
 
-def check_inputs(plan: Plan) -> Iterator[Finding]:
-    runtime = plan.runtime
+def check_inputs(draft: Draft) -> Iterator[Finding]:
+    plan, runtime = draft.plan, draft.plan.runtime
     return check_readable(
         {
             "working folder": plan.launch.workdir,
-            "image": runtime.image,
-            "wheel folder": runtime.wheels,
+            "image": None if draft.awaits(runtime.image) else runtime.image,
+            "wheel folder": None if draft.awaits(runtime.wheels) else runtime.wheels,
             "ModelOpt checkout": runtime.modelopt_source,
         }
     )

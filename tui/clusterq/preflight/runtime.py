@@ -22,7 +22,7 @@ _REGISTRY_IMAGE = re.compile(
 
 def check_environment(draft: Draft) -> Iterator[Finding]:
     plan, runtime = draft.plan, draft.plan.runtime
-    if problem := why_unusable(runtime):
+    if not draft.awaits(runtime.venv or runtime.conda) and (problem := why_unusable(runtime)):
         yield Finding("missing-path", "error", problem, "Check the path.")
     if runtime.conda and not runtime.modules and not conda_program():
         fix = "Put it on PATH, or load it with --module."

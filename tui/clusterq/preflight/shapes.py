@@ -189,7 +189,7 @@ class ShapeSearch:
         if obstacle and obstacle.severity == "error":
             return None
         ready: list[Node] = []
-        if not obstacle and not is_deferred(plan.resources):
+        if not obstacle and not is_deferred(plan):
             ready = competition.ready_nodes(plan, partition)
         checked = replace(
             shape,

@@ -17,7 +17,8 @@ FRESH_SECONDS = 60
 
 def cached_start(plan: Plan) -> int | None:
     """Return when the job would start, or raise SlurmRefused. An answer is reused for a minute, across processes."""
-    directives = directive_lines(plan)
+    # Slurm may have forgotten the jobs that it comes after, or not have them yet.
+    directives = directive_lines(plan.model_copy(update={"after": []}))
     path, now = cache_dir() / "start-times.json", time.time()
     key = hashlib.sha256(repr((commands.destination(), directives)).encode()).hexdigest()[:16]
     answers = {}

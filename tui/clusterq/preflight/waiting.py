@@ -187,10 +187,15 @@ def check_wait(plan: Plan, cluster: Cluster, account_limits: AccountLimits | Non
     return findings[:1]
 
 
-def is_deferred(resources: Resources) -> bool:
+def is_deferred(plan: Plan) -> bool:
     """Return whether the request itself says that the job is not to start yet."""
+    resources = plan.resources
     begins_later = any(word.startswith(("-b", "-H")) for word in resources.directives)
-    return begins_later or bool(resources.dependency) or resources.has_directive("--begin", "--hold")
+    return (
+        begins_later
+        or bool(resources.dependency or plan.after)
+        or resources.has_directive("--begin", "--hold")
+    )
 
 
 def _in_use(quota: Quota) -> Finding:

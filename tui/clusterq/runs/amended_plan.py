@@ -7,9 +7,11 @@ from typing import NamedTuple
 from clusterq.plan.merge import merge, nest
 from clusterq.plan.storage import Values, read_values
 from clusterq.runs.amendments import Amendment, Changes
+from clusterq.runs.chain_links import own_terms, read_links
 from clusterq.runs.changes_in_slurm import KnownRequests, differences
 from clusterq.runs.record import Run
 from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.dependencies import parse_dependency
 from clusterq.slurm.requests import parse_records
 from clusterq_ptq.spec import run_files
 
@@ -43,11 +45,23 @@ def amended(run: Run, job_id: str = "") -> Amended:
     for task in tasks:
         counts.update(_changes_of(run, known, task))
     kept = [change for change, count in counts.items() if 2 * count > len(tasks)]
-    changes = {change.key: change.value for change in kept}
+    changes = _with_after_apart(run, {change.key: change.value for change in kept})
     defaulted = [key for key in run.defaulted if key not in changes]
     defaulted += [change.key for change in kept if change.is_default]
     left_out = {change.key for change in counts if not change.is_default} - changes.keys()
     return Amended(changes, defaulted, sorted(left_out))
+
+
+def _with_after_apart(run: Run, changes: Changes) -> Changes:
+    """Take out of a changed dependency the terms that `after` puts there. If none is left, `after` was dropped."""
+    text = changes.get("resources.dependency")
+    if not isinstance(text, str) or not read_links(run.folder).after:
+        return changes
+    whole = parse_dependency(text)
+    own = own_terms(run, whole)
+    if own == whole:
+        return {"after": ""} | changes
+    return changes | {"resources.dependency": str(own)}
 
 
 def amended_values(run: Run, job_id: str = "") -> Values:

@@ -14,6 +14,7 @@ from clusterq.plan.payload import AGENT_PACKAGE, PACKAGE
 from clusterq.plan.script.packages import needs_payload
 from clusterq.plan.storage import to_toml
 from clusterq.runs.all_or_none import current_submits
+from clusterq.runs.chain_links import join_chain
 from clusterq.runs.changes_in_slurm import record_submit
 from clusterq.runs.payload_copy import copy_package
 from clusterq.runs.record import Run
@@ -65,11 +66,12 @@ def submit_draft(
             estimated_memory_bytes=estimated_memory_bytes,
         )
         make_log_folders(run)
+        join_chain(folder, draft.links)
         run.save()
     options = [f"--chdir={run.workdir}", f"--output={run.stdout}"]
     if run.stderr:
         options.append(f"--error={run.stderr}")
-    options += sbatch_options
+    options += draft.links.with_waits([*sbatch_options], plan.resources.own_dependency)
     return submit_run(run, [*options, run.script, str(folder)], sbatch.isolated_environ() | draft.secrets)
 
 

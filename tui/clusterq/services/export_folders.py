@@ -88,6 +88,8 @@ def own_folder(draft: Draft, earlier: Run | None, *, replaces_earlier: bool) -> 
         with suppress(OSError):
             folder.rmdir()
         raise
+    if submits := current_submits():
+        submits.undo.append(folder.rmdir)
 
 
 def _folder_to_reuse(draft: Draft, earlier: Run | None) -> Path | None:

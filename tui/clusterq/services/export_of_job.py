@@ -1,27 +1,50 @@
-"""Handing a finished quantization's export to a job that serves or evaluates it."""
+"""Handing a quantization's export to a job that serves or evaluates it."""
 
 import shlex
 from typing import Any
 
 from clusterq.base.errors import BadInput
 from clusterq.plan.storage import Values, read_values
+from clusterq.runs.record import Run
 from clusterq.runs.report import StoredReport
 from clusterq.services.jobs import find_and_record, read_report
 from clusterq_ptq.spec.report import REJECTED, SourceReport
 
+# What a report adds to an evaluation.
+SOURCE_KEYS = ["evaluate.source", "evaluate.revision", "evaluate.adapter"]
+
 
 def values_from_job(job: str, start: Values) -> Values:
-    """Return what the job's report adds to `start`, which is a plan that serves or evaluates."""
+    """Return what the job adds to `start`, which is a plan that serves or evaluates.
+
+    Of a quantization that has not finished, that is its folder and the wait for it. Its report gives the rest later.
+    """
     if not start.get("serve") and not start.get("evaluate"):
         raise BadInput("--from names an export to serve or evaluate.", "Add --template serve or evaluate.")
     tracked = find_and_record(job)[0]
-    report = read_report(tracked)
-    assert tracked.run
-    is_trusted = read_values(tracked.run.plan_path)["quantize"].get("trust_remote_code", False)
+    run = tracked.run
+    if run and run.workload == "quantize" and not tracked.job.has_ended:
+        settings = read_values(run.plan_path)["quantize"]
+        export = {
+            "model": settings["export_dir"],
+            "trust_remote_code": settings.get("trust_remote_code", False),
+        }
+        return {"serve" if start.get("serve") else "evaluate": export, "after": [tracked.job.id]}
+    read_report(tracked)
+    assert run
+    return values_from_report(run, start)
+
+
+def values_from_report(run: Run, start: Values) -> Values:
+    report = run.report()
+    if not report:
+        raise BadInput(f"Job {run.job_id} has left no report.", f"See `clusterq why {run.job_id}`.")
+    is_trusted = read_values(run.plan_path)["quantize"].get("trust_remote_code", False)
     export = {"model": report.export_dir, "trust_remote_code": is_trusted}
-    if start.get("serve"):
-        return {"serve": export | {"flags": _flags_of_vllm(report) + start["serve"].get("flags", [])}}
-    return {"evaluate": export | _source_of(report)}
+    if not start.get("serve"):
+        return {"evaluate": export | _source_of(report)}
+    needed, given = _flags_of_vllm(report), start["serve"].get("flags", [])
+    return {"serve": export | {"flags": given if given[: len(needed)] == needed else needed + given}}
 
 
 def _flags_of_vllm(report: StoredReport) -> list[str]:

@@ -5,7 +5,7 @@ the two. The command line calls `act_on`, which first looks up what the user typ
 """
 
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -58,6 +58,8 @@ class ControlResult(NamedTuple):
     # This is false for a job that already was as the user wanted it.
     changed: bool
     message: str
+    # The jobs or tasks that the reference stood for, if they were changed.
+    parts: Sequence[TrackedJob] = ()
 
 
 def eligible(verb: Verb, targets: Iterable[TrackedJob]) -> list[Job]:
@@ -120,7 +122,7 @@ def act_on(verb: Verb, reference: str, index: RunIndex | None = None) -> Control
         raise SlurmRefused(f"Cannot {verb} job {job_id}. {refusal.cause}", fix) from refusal
     if verb in ("cancel", "requeue"):
         record_change(first, job_id)
-    return ControlResult(job_id, True, f"{RULES[verb].done} job {done_to}")
+    return ControlResult(job_id, True, f"{RULES[verb].done} job {done_to}", parts)
 
 
 def _named_together(parts: list[Job]) -> str:

@@ -16,9 +16,12 @@ from clusterq.base.files import read_json, write_json
 from clusterq.base.findings import Finding
 from clusterq.base.units import number_ranges
 from clusterq.plan.storage import Values, read_values
+from clusterq.runs.chain_links import own_terms
 from clusterq.runs.lookup import find_parts, require_known_state
 from clusterq.runs.record import Run, is_run_folder
 from clusterq.runs.tracking import TrackedJob
+from clusterq.services.chains.handover import follower_ids, hand_over
+from clusterq.services.chains.linking import comes_after_itself
 from clusterq.services.job_control import record_change
 from clusterq.services.jobs import find_and_record
 from clusterq.slurm.arrays import task_numbers, without_throttle
@@ -106,7 +109,7 @@ class Replacement:
         if own:
             for job in list_waiting(current_user()):
                 if job.id in own:
-                    left = str(job.dependency)
+                    left = str(own_terms(self._old_run, job.dependency))
         if left == planned:
             return {}
         return {"resources": {"dependency": left}}
@@ -119,6 +122,11 @@ class Replacement:
         needs_old = re.search(
             rf"after(ok|corr)(:[\d_+]+)*:{self.old_id}(?![\d_])", resources.dependency or ""
         )
+        if comes_after_itself(checked.draft.links, self._old_run):
+            raise BadInput(
+                f"The new job would come after job {self.old_id}, and also take its place.",
+                "Leave out either --replace or that --after. Nothing was submitted.",
+            )
         if needs_old and not self.parts[0].job.has_ended:
             raise BadInput(
                 f"The new job would wait for job {self.old_id} to succeed, and that job would be cancelled.",
@@ -132,10 +140,10 @@ class Replacement:
         if not tasks:
             with suppress(ClusterqError):
                 write_json(self._old_run.folder / run_files.REPLACED_BY, {"run_dir": str(run.folder)})
+        findings = hand_over(self._old_run, run, replaces=True)
         if not self.parts[0].has_its_id:
-            return run, []
+            return run, findings
         old = f"{self.old_id}_[{number_ranges(tasks)}]" if tasks else self.old_id
-        findings: list[Finding] = []
         try:
             if run.cluster == self._old_run.cluster:
                 findings += self._move_dependents(run, tasks, same_name)
@@ -234,10 +242,11 @@ class Replacement:
         # An array's tasks are listed one by one, and are moved together.
         moves = defaultdict[tuple[str, str, str], set[int]](set)
         findings = []
+        handed_over = follower_ids(self._old_run)
         for job in list_waiting():
             names_it = _waits_for(job, old_ids)
             is_behind = parent_id_of(job.id) in same_name.behind and _is_singleton(job)
-            if parent_id_of(job.id) in (new.job_id, self.old_id) or not (names_it or is_behind):
+            if parent_id_of(job.id) in (new.job_id, self.old_id, *handed_over) or not (names_it or is_behind):
                 continue
             own_tasks = task_numbers(job.id.partition("_")[2])
             if tasks and any(term.kind == "aftercorr" for term in job.dependency.terms):

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.base.findings import Finding, errors_in
@@ -13,8 +15,10 @@ from clusterq.base.units import counted, format_bytes, format_duration
 from clusterq.plan.defaults import Defaults
 from clusterq.plan.draft import Draft
 from clusterq.plan.environments import describe_environment
+from clusterq.plan.links import Links
 from clusterq.plan.merge import nest, stack, without
 from clusterq.plan.model import WORKLOADS
+from clusterq.plan.outputs import with_output_followed
 from clusterq.plan.profile import Profile, load_profile
 from clusterq.plan.storage import Values, read_values
 from clusterq.plan.template_catalogue import read_template
@@ -30,6 +34,8 @@ from clusterq.runs.record import Run
 from clusterq.runs.store import default_runs_dir
 from clusterq.runs.submit import submit_draft
 from clusterq.runs.tracking import cluster_name
+from clusterq.services.chains.linking import link, relink
+from clusterq.services.chains.makers import Maker
 from clusterq.services.export_folders import (
     check_folder_is_free,
     check_folder_is_shared,
@@ -104,6 +110,12 @@ class Planner:
     cluster: Cluster | None = None
     # The run that is being repeated, if one is.
     earlier: Run | None = None
+    # The stages before this one, while a chain is checked.
+    planned: dict[str, Maker] = field(default_factory=dict)
+    # What the `after` of one plan came to. Only a planner that `linked` returns has any.
+    links: Links | None = None
+    # Whether to leave Slurm and the hub unasked.
+    is_local_only: bool = False
 
     @property
     def runs_dir(self) -> Path:
@@ -129,7 +141,33 @@ class Planner:
             wanted = needs.wanted_resources(draft.plan)
             if raised := {key: value for key, value in wanted.items() if key in draft.defaulted}:
                 draft = self._draft_within_limits(values, raised)
-        return with_likely_folder(draft, self.earlier)
+        return with_likely_folder(replace(draft, links=self.links or Links()), self.earlier)
+
+    def linked(self, values: Values, *, needs_slurm: bool = True) -> tuple["Planner", Values, list[Finding]]:
+        """Look up the jobs that a plan comes after. Return a planner for that plan, its values, and what to say."""
+        if self.earlier and self.earlier.plan_path.exists() and values.get("output_path"):
+            values = with_output_followed(values, read_values(self.earlier.plan_path))
+        if self.links or not values.get("after"):
+            return self, values, []
+        if self.is_local_only and not set(self.draft(values).plan.after) <= self.planned.keys():
+            return self, values, []
+        try:
+            found = link(values, self.draft(values).plan, self.earlier, self.planned)
+        except SlurmUnreachable:
+            if needs_slurm:
+                raise
+            return self, values, []
+        return self.for_one_plan(links=found.links), found.values, found.findings
+
+    def for_one_plan(self, **changes: Any) -> "Planner":
+        """Return a changed copy. Slurm is read first, so that the two share its answers."""
+        with suppress(SlurmUnreachable):
+            if not self.is_local_only:
+                self.connect()
+                self.account_limits  # noqa: B018
+        planner = copy(self)
+        vars(planner).update(changes)
+        return planner
 
     def _draft_within_limits(self, values: Values, raised: Defaults) -> Draft:
         values = stack(values, nest(raised))
@@ -158,12 +196,14 @@ class Planner:
 
     def check(self, values: Values, *, thorough: bool = False, needs_slurm: bool = True) -> Checked:
         """Run every check. Local errors end it unless `thorough`, so that bad input is told at once."""
-        check = partial(self._check_as_drafted, thorough=thorough, needs_slurm=needs_slurm)
-        return in_best_shape(self, values, check(values), check)
+        planner, values, about_waits = self.linked(values, needs_slurm=needs_slurm)
+        check = partial(planner._check_as_drafted, thorough=thorough, needs_slurm=needs_slurm)
+        checked = in_best_shape(planner, values, check(values), check)
+        return replace(checked, findings=[*about_waits, *checked.findings])
 
     def _check_as_drafted(self, values: Values, *, thorough: bool, needs_slurm: bool) -> Checked:
         local = self.check_locally(values)
-        if errors_in(local.findings) and not thorough:
+        if self.is_local_only or (errors_in(local.findings) and not thorough):
             return local
         findings = list(dict.fromkeys([*local.findings, *checks.check_named_conda(local.draft)]))
         about_cluster = []
@@ -210,7 +250,8 @@ class Planner:
         if errors and not force:
             raise ClusterqError(errors[0].message, errors[0].fix)
         memory_bytes = checked.memory.total if checked.memory else None
-        with own_folder(checked.draft, self.earlier, replaces_earlier=replaces_earlier) as draft:
+        linked = relink(checked.draft, checked.findings)
+        with own_folder(linked, self.earlier, replaces_earlier=replaces_earlier) as draft:
             return submit_draft(draft, memory_bytes, sbatch_options)
 
     def shapes(
@@ -221,6 +262,9 @@ class Planner:
         gpu_type: str | None = None,
     ) -> list[Shape]:
         """Return the ways to run the job. `total_gpus` defaults to what suits the model, or else the plan's."""
+        planner, values, _ = self.linked(values)
+        if planner is not self:
+            return planner.shapes(values, total_gpus, partitions, gpu_type)
         cluster, account_limits = self.connect(), self.account_limits
         draft = self.draft(values)
         total_gpus = total_gpus or draft.gpus_to_place

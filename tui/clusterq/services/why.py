@@ -23,6 +23,8 @@ from clusterq.runs.names import means_job
 from clusterq.runs.record import Run
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob
+from clusterq.services.chains.overview import left_waiting
+from clusterq.services.chains.waiting import explain_refused_inputs, explain_wait
 from clusterq.services.job_replace import waiting_for
 from clusterq.services.jobs import find_and_record, tasks_in_words
 from clusterq.services.planning import Planner, describe_start, only_tasks_of, values_of_run
@@ -122,7 +124,7 @@ def _diagnose(tracked: TrackedJob) -> Diagnosis:
 
     job = tracked.job
     if job.state == "PENDING":
-        found = explain_pending(job, read_cluster(), planner.account_limits)
+        found = explain_wait(tracked, explain_pending(job, read_cluster(), planner.account_limits))
         before = explain_requeue(tracked, read_cluster)
         if not before:
             return _with_sooner_shape(found, tracked, planner)
@@ -131,7 +133,10 @@ def _diagnose(tracked: TrackedJob) -> Diagnosis:
         if found.remedy_name == "again":
             return found
     elif job.has_ended:
-        found = explain_ended(tracked, read_cluster)
+        found = explain_refused_inputs(tracked) or explain_ended(tracked, read_cluster)
+        with suppress(ClusterqError):
+            if waiting := left_waiting([tracked]):
+                found = replace(found, notes=(*found.notes, f"{waiting.message} {waiting.fix}"))
     else:
         found = explain_running(tracked, read_cluster)
     if found.remedy_name and tracked.run:
@@ -176,7 +181,7 @@ def _has_a_place(tracked: TrackedJob) -> bool:
 
 
 def as_json(found: Diagnosis, tracked: TrackedJob | None) -> dict[str, Any]:
-    plain = ("kind", "summary", "host", "rank", "fix", "certain", "notes", "start", "will_start")
+    plain = ("kind", "summary", "host", "rank", "fix", "certain", "notes", "start", "will_start", "waits_for")
     report = {key: getattr(found, key) for key in plain}
     report["evidence"] = [line.text for line in found.evidence]
     report["locations"] = []

@@ -16,6 +16,7 @@ BAD_INPUT_RULES = frozenset(
     """
     block-size dataset export-dir gpu-type image log-path missing-packages missing-path model mount nemo-file
     own-directive server-option placeholder recipe token-in-plan missing-program unexpanded-variable unknown-partition
+    after earlier-output
     """.split()
 )
 
@@ -32,7 +33,7 @@ def check_locally(draft: Draft, runs_dir: Path) -> list[Finding]:
         return unfilled
     return [
         *exposed,
-        *files.check_inputs(plan),
+        *files.check_inputs(draft),
         *workload.check_request(draft),
         *files.check_log_paths(plan, runs_dir),
         *wording.check_launch(plan),
@@ -52,7 +53,7 @@ def check_named_conda(draft: Draft) -> list[Finding]:
         prefix = find_conda_prefix(environment.conda)
     except BadInput as error:
         # The job that it waits for may be the one that makes the environment.
-        severity: Severity = "warning" if plan.resources.dependency else "error"
+        severity: Severity = "warning" if plan.resources.dependency or plan.after else "error"
         return [Finding("missing-path", severity, error.cause, error.fix)]
     if not prefix:
         return []

@@ -11,6 +11,7 @@ from clusterq.plan.environments import active_environment_defaults, fallback_env
 from clusterq.plan.gpu_total import given_layout, layout_for
 from clusterq.plan.merge import merge, nest, sbatch_variables, without
 from clusterq.plan.model import Plan, Resources
+from clusterq.plan.outputs import with_own_output
 from clusterq.plan.paths import absolute_paths
 from clusterq.plan.profile import Profile
 from clusterq.plan.script.render import render
@@ -27,7 +28,10 @@ def make_draft(values: Values, profile: Profile, cluster: Cluster | None) -> Dra
     merged, secrets = lift_secrets(drop_unused_settings(layered, values))
     plan = validate(Plan, merged, "The plan")
     paths = absolute_paths(plan)
-    plan = validate(Plan, merge(without(plan_values(plan), list(paths)), nest(paths)), "The plan")
+    settled = merge(without(plan_values(plan), list(paths)), nest(paths))
+    if plan.output_path:
+        settled = with_own_output(settled, paths["output_path"])
+    plan = validate(Plan, settled, "The plan")
     asked = plan.resources
     gpus_to_place = asked.gpus if asked.gpus and not given_layout(asked) else None
     plan, defaulted = _fill_defaults(plan, cluster or Cluster((), ()), profile)

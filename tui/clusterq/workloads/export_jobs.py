@@ -1,5 +1,6 @@
 """The workloads that use a finished export: serving it, and evaluating it beside its source."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,9 +47,11 @@ class _ExportWorkload(Workload):
         if plan.resources.dependency:
             return
         for rule, path in local_inputs(job):
-            yield from check_readable({rule.missing_as or rule.role: path})
+            if not draft.awaits(path):
+                yield from check_readable({rule.missing_as or rule.role: path})
         model = Path(job.model)
-        if is_local(job.model) and model.exists() and not (model / "config.json").exists():
+        is_made = is_local(job.model) and model.exists() and not draft.awaits(job.model)
+        if is_made and not (model / "config.json").exists():
             message = f"{model} is no model: it has no config.json."
             yield Finding("model", "error", message, "Name a finished quantization with --from JOB.")
 
@@ -61,9 +64,12 @@ class ServeWorkload(_ExportWorkload):
 class EvaluateWorkload(_ExportWorkload):
     def check_request(self, draft: Draft) -> Iterator[Finding]:
         yield from super().check_request(draft)
-        assert draft.plan.evaluate
+        job = draft.plan.evaluate
+        assert job
+        # What lies in an awaited folder today says nothing.
+        unmade = {key: os.devnull for key in ("model", "source") if draft.awaits(getattr(job, key))}
         try:
-            check_evaluation(draft.plan.evaluate)
+            check_evaluation(job.model_copy(update=unmade))
         except JobRefused as refusal:
             yield Finding("evaluate", "error", refusal.cause, refusal.fix)
 

@@ -34,7 +34,9 @@ def directive_lines(plan: Plan) -> list[str]:
         "exclude": resources.exclude,
         "nodelist": resources.nodelist,
         "reservation": resources.reservation,
-        "dependency": resources.dependency,
+        "dependency": _dependency(plan),
+        # Some sites cancel a job once the one before it has failed. This one waits for that job's next attempt.
+        "kill-on-invalid-dep": "no" if plan.after else None,
         "array": resources.array,
         "mail-user": resources.mail_user,
         "mail-type": mail_type,
@@ -58,6 +60,12 @@ def directive_lines(plan: Plan) -> list[str]:
         elif value:
             words.append(f"--{name}={value}")
     return [f"#SBATCH {_quoted(word)}" for word in words + extra]
+
+
+def _dependency(plan: Plan) -> str:
+    terms = [plan.resources.dependency]
+    terms += [f"afterok:{job}" for job in plan.after if re.fullmatch(r"\d+(_\d+)?", job)]
+    return ",".join(filter(None, terms))
 
 
 def gpu_options(resources: Resources) -> dict[str, str | None]:

@@ -2,7 +2,17 @@
 
 from clusterq.plan.model import Plan
 from clusterq.plan.program import Program
-from clusterq.plan.script import agent, alerts, container, ending, environment, launch, packages, requeue
+from clusterq.plan.script import (
+    agent,
+    alerts,
+    container,
+    ending,
+    environment,
+    gate,
+    launch,
+    packages,
+    requeue,
+)
 from clusterq.plan.script.directives import directive_lines
 from clusterq.plan.script.embedded_plan import BODY_HEADING, with_plan
 from clusterq.plan.script.request import follow_request
@@ -28,6 +38,7 @@ def render(plan: Plan, program: Program) -> str:
         _RUN_DIRECTORY,
         ending.exit_trap(plan),
         follow_request(plan),
+        gate.gate(plan),
         requeue.retry_guard(plan),
         alerts.on_hang(plan),
         alerts.pass_on(plan),

@@ -191,7 +191,7 @@ def _path_is_known(plan: Plan) -> bool:
 def _severity(plan: Plan) -> Severity:
     """What is absent is only a warning if something may yet supply it, or lead the job elsewhere."""
     resources, runtime = plan.resources, plan.runtime
-    starts_later = resources.dependency or resources.has_directive("--dependency")
+    starts_later = plan.after or resources.dependency or resources.has_directive("--dependency")
     moves = any(flag.startswith(("--chdir", "-D")) for flag in plan.launch.srun_flags)
     # An image's own folder, or a mount, may lie over the working folder.
     is_covered = in_container(plan) and (runtime.mounts or not runtime.image)

@@ -35,6 +35,8 @@ def default_export_dir(plan: Plan) -> Path:
     """Return the first choice. A submit numbers it if it is taken."""
     job = plan.quantize
     assert job
+    if plan.output_path:
+        return Path(plan.output_path)
     label = (
         job.recipe if job.recipe in (AUTO, *COMPRESSED_RECIPES) else find_recipe(job.recipe).format.lower()
     )

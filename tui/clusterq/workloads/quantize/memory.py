@@ -45,6 +45,8 @@ class ModelNeeds:
     facts: ModelFacts
     cluster: Cluster = field(default_factory=lambda: Cluster((), ()))
     site_gib: Mapping[str, float] = field(default_factory=dict)
+    # The facts are another model's, which stands in for one that is not made yet.
+    is_guess: bool = False
 
     def at_site(self, cluster: Cluster, site_gib: Mapping[str, float]) -> "ModelNeeds":
         return replace(self, cluster=cluster, site_gib=site_gib)
@@ -130,7 +132,7 @@ class ModelNeeds:
             yield Finding("gpu-memory", "note", f"{needs}; their size is not known.", fix)
         elif needed > max(sizes):
             # The weights are certain. The rest is an estimate, and no ground to refuse a job.
-            is_certain = held.least_weights > max(sizes)
+            is_certain = held.least_weights > max(sizes) and not self.is_guess
             message = f"{needs}, and has {format_bytes(max(sizes))}."
             fix = self._how_to_fit(plan, nodes, max(sizes))
             yield Finding("gpu-memory", "error" if is_certain else "warning", message, fix)

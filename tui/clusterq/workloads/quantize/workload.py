@@ -14,9 +14,9 @@ from clusterq.preflight.files import check_readable
 from clusterq.preflight.packages import check_payload_packages
 from clusterq.slurm.cluster import Cluster
 from clusterq.workloads.base import Inspection, Workload
+from clusterq.workloads.quantize.awaited import inspect_what_exists
 from clusterq.workloads.quantize.defaults import quantize_defaults, runs_in_one_process
 from clusterq.workloads.quantize.export import check_export
-from clusterq.workloads.quantize.inspection import inspect_inputs
 from clusterq.workloads.quantize.options import check_options, check_recipe
 from clusterq.workloads.quantize.serving import serving_gpu
 from clusterq.workloads.quantize.source import folders_read
@@ -60,7 +60,8 @@ class QuantizeWorkload(Workload):
         yield from check_recipe(plan, job)
         yield from check_options(job)
         for rule, path in local_inputs(job):
-            yield from check_readable({rule.missing_as or rule.role: path})
+            if not draft.awaits(path):
+                yield from check_readable({rule.missing_as or rule.role: path})
         yield from check_export(plan)
         yield from check_versions(draft)
 
@@ -73,7 +74,7 @@ class QuantizeWorkload(Workload):
         return check_payload_packages(draft.plan, ["torch"] if installs_packages else modules)
 
     def inspect(self, draft: Draft) -> Inspection:
-        return inspect_inputs(draft)
+        return inspect_what_exists(draft)
 
     def remedy(self, name: str, plan: Plan, cluster: Cluster | None) -> Remedy | None:
         job = plan.quantize

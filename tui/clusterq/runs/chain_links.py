@@ -1,0 +1,168 @@
+"""How runs are tied together, as it is stored. docs/run-directory.md states the format.
+
+A job and its resubmits are attempts at one thing, and the first one's directory, the origin, stands for them all.
+`chain.json` says what a run waits for. `relations.jsonl` leads the other way, so nothing has to search all runs.
+"""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from clusterq.base.errors import ClusterqError
+from clusterq.base.files import FORMAT, read_json, write_atomically, write_json
+from clusterq.plan.links import Awaited, Links
+from clusterq.runs.group import attempts_of as attempts_of_group
+from clusterq.runs.group import find_group
+from clusterq.runs.record import Run
+from clusterq.slurm.dependencies import Dependency
+from clusterq_ptq.spec import run_files
+
+# What the other directory is to this one. A chain's first stage lists every `stage`, and each names it as `chain`.
+Kind = Literal["attempt", "origin", "follower", "stage", "chain"]
+
+_STORED: dict[str, type] = {
+    "after": list,
+    "inputs": dict,
+    "awaited": list,
+    "export_of": str,
+    "forced": list,
+    "is_parked": bool,
+}
+
+
+class Relation(NamedTuple):
+    folder: Path
+    # Of a stage, or of the stage that names its chain.
+    name: str
+
+
+def save_links(folder: Path, links: Links) -> None:
+    stored = {key: value for key, value in asdict(links).items() if key in _STORED}
+    stored["after"] = [awaited._asdict() for awaited in links.after]
+    write_json(folder / run_files.CHAIN, stored)
+    marker = folder / run_files.UNCHECKED_INPUTS
+    if links.awaited:
+        write_atomically(marker, "")
+    else:
+        marker.unlink(missing_ok=True)
+
+
+def join_chain(folder: Path, links: Links) -> None:
+    """Record what a new run waits for, in its own directory and in theirs."""
+    if links.after:
+        save_links(folder, links)
+    for origin in {awaited.origin for awaited in links.after if awaited.origin}:
+        relate(Path(origin), "follower", folder)
+
+
+def read_links(folder: Path) -> Links:
+    """Return what a run waits for. A damaged record reads as none."""
+    with suppress(ClusterqError, KeyError, TypeError):
+        stored = read_json(folder / run_files.CHAIN) or {}
+        values = {key: stored[key] for key in _STORED}
+        if all(isinstance(values[key], kind) for key, kind in _STORED.items()):
+            values["after"] = [Awaited(*(item[key] for key in Awaited._fields)) for item in values["after"]]
+            texts = [*values["awaited"], *values["forced"], *values["inputs"].values()]
+            for awaited in values["after"]:
+                texts += awaited
+            if all(isinstance(text, str) for text in texts):
+                return Links(**values)
+    return Links()
+
+
+def relate(folder: Path, kind: Kind, other: Path, name: str = "") -> None:
+    """Append a line, so that two submits at once never lose each other's."""
+    path = folder / run_files.RELATIONS
+    # The leading newline keeps it apart from a line that a full disk cut short.
+    line = "\n" + json.dumps({"format": FORMAT, "kind": kind, "run_dir": str(other), "name": name})
+    try:
+        with path.open("a") as file:
+            file.write(line)
+    except OSError as error:
+        fix = "Check its permissions, free space and quota."
+        raise ClusterqError(f"Cannot write {path}: {error.strerror}.", fix) from error
+
+
+def related(folder: Path, kind: Kind) -> list[Relation]:
+    """Return the relations of one kind, less those that are damaged or whose directory is gone."""
+    try:
+        lines = (folder / run_files.RELATIONS).read_bytes().splitlines()
+    except OSError:
+        return []
+    found = []
+    for line in lines:
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            stored: dict[str, Any] = json.loads(line)
+            if (
+                stored["format"] == FORMAT
+                and stored["kind"] == kind
+                and os.path.isdir(Path(stored["run_dir"]))
+            ):
+                found.append(Relation(Path(stored["run_dir"]), str(stored["name"])))
+    return list(dict.fromkeys(found))
+
+
+def is_sweep(origin: Path) -> bool:
+    return os.path.lexists(origin / run_files.GROUP)
+
+
+def origin_of(run: Run) -> Path:
+    group = find_group(run.group) if run.group else None
+    if group:
+        return group.folder
+    origins = related(run.folder, "origin")
+    return origins[0].folder if origins else run.folder
+
+
+def attempts_at(origin: Path) -> list[Run]:
+    """Return the runs that an origin stands for, from old to new."""
+    runs = []
+    with suppress(ClusterqError):
+        if is_sweep(origin) and (group := find_group(str(origin))):
+            return sorted(attempts_of_group(group.id), key=lambda run: run.created)
+    for folder in [origin, *(attempt.folder for attempt in related(origin, "attempt"))]:
+        with suppress(ClusterqError):
+            runs.append(Run.load(folder))
+    return runs
+
+
+def followers_of(origin: Path) -> list[Run]:
+    """Return the runs that were submitted to come after it, whatever has become of them."""
+    runs = []
+    for follower in related(origin, "follower"):
+        is_still_so = any(Path(awaited.origin) == origin for awaited in read_links(follower.folder).after)
+        with suppress(ClusterqError):
+            if is_still_so:
+                runs.append(Run.load(follower.folder))
+    return runs
+
+
+def stage_name(origin: Path) -> str:
+    chains = related(origin, "chain")
+    return chains[0].name if chains else ""
+
+
+def is_in_chain(run: Run) -> bool:
+    """Tell whether it waits for a job, has one that waits for it, or is a stage."""
+    origin = origin_of(run)
+    return bool(read_links(run.folder).after or related(origin, "follower") or related(origin, "chain"))
+
+
+def awaited_ids(run: Run) -> set[str]:
+    """Return the ids that clusterq may have put into the run's dependency, for its `after`."""
+    ids = set()
+    for awaited in read_links(run.folder).after:
+        ids.add(awaited.name)
+        if awaited.origin:
+            ids.update(attempt.job_id or "" for attempt in attempts_at(Path(awaited.origin)))
+    return {job_id.partition("_")[0] for job_id in ids}
+
+
+def own_terms(run: Run, dependency: Dependency) -> Dependency:
+    """Return a job's dependency without the terms that come from its `after`."""
+    ours = awaited_ids(run)
+    kept = [term for term in dependency.terms if term.kind != "afterok" or term.job_id not in ours]
+    return dependency._replace(terms=kept)

@@ -1,0 +1,189 @@
+"""Checking a plan with stages as a whole, and submitting all of its jobs or none."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from clusterq.base.errors import BadInput, ClusterqError
+from clusterq.base.findings import Finding, errors_in
+from clusterq.plan.defaults import short_name
+from clusterq.plan.links import Awaited
+from clusterq.plan.merge import merge
+from clusterq.plan.model import Plan
+from clusterq.plan.outputs import absolute, moved, output_of, workdir_of
+from clusterq.plan.stages import Stage, split_stages, with_outputs
+from clusterq.plan.storage import Values, plan_values, validate
+from clusterq.runs.all_or_none import Submits, all_or_none
+from clusterq.runs.chain_links import relate
+from clusterq.runs.record import Run
+from clusterq.services.chains.makers import Maker
+from clusterq.services.planning import Checked, Planner
+from clusterq.workloads.draft import redraft
+
+
+class CheckedStage(NamedTuple):
+    stage: Stage
+    checked: Checked
+    # The first choice of a folder for its output, if clusterq chooses one and makes it.
+    plain_folder: str = ""
+
+    @property
+    def output(self) -> str:
+        return output_of(plan_values(self.checked.draft.plan))
+
+    @property
+    def after(self) -> list[str]:
+        return self.checked.draft.plan.after
+
+
+@dataclass(frozen=True)
+class CheckedChain:
+    stages: list[CheckedStage]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Return each finding once, under the names of the stages that have it."""
+        stages_by_finding: dict[Finding, list[str]] = {}
+        for item in self.stages:
+            for finding in item.checked.findings:
+                stages_by_finding.setdefault(finding, []).append(item.stage.name)
+        named = []
+        for finding, names in stages_by_finding.items():
+            which = f"Stage{'s' if names[1:] else ''} {', '.join(names)}"
+            named.append(replace(finding, message=f"{which}: {finding.message}"))
+        return named
+
+    @property
+    def exit_status(self) -> int:
+        return max(item.checked.exit_status for item in self.stages)
+
+
+def check_chain(
+    planner: Planner, values: Values, flags: Values, label: str, *, needs_slurm: bool = True
+) -> CheckedChain:
+    """Check every stage, with those before it taken as submitted. `label` names the folders that clusterq makes."""
+    stages = split_stages(values, flags)
+    planner = planner.for_one_plan(planned={})
+    checked: dict[str, CheckedStage] = {}
+    for stage in stages:
+        outputs = {name: _output_for(stage, checked[name]) for name in stage.reads}
+        own = with_outputs(stage.values, outputs)
+        own["after"] = [*stage.after, *own.get("after", [])]
+        try:
+            own, plain_folder = _with_default_output(own, stage, planner, label)
+            item = CheckedStage(
+                stage, planner.check(own, thorough=True, needs_slurm=needs_slurm), plain_folder
+            )
+        except BadInput as error:
+            cause = error.cause.removeprefix("The plan")
+            raise BadInput(
+                f"Stage {stage.name}{cause if cause != error.cause else f': {cause}'}", error.fix
+            ) from None
+        item.checked.findings.extend(_check_own_output(item, checked))
+        checked[stage.name], draft = item, item.checked.draft
+        maker = Maker(stage.name, f"stage {stage.name}", plan_values(draft.plan), draft.links, is_done=False)
+        planner.planned[stage.name] = maker
+    return CheckedChain(list(checked.values()))
+
+
+def _output_for(reader: Stage, earlier: CheckedStage) -> str:
+    if not earlier.output:
+        name = earlier.stage.name
+        raise BadInput(
+            f"Stage {reader.name} names {{{name}.output}}, and stage {name} does not say what it writes.",
+            f"Put {{output}} where {name}'s command takes its output folder, or give that stage an output_path.",
+        )
+    return earlier.output
+
+
+def _with_default_output(values: Values, stage: Stage, planner: Planner, label: str) -> tuple[Values, str]:
+    """Give a stage that names no place for its output a new folder, so that nothing stale can be in it."""
+    settings = values.get("quantize")
+    is_quantization = isinstance(settings, dict) and bool(settings.get("model"))
+    if values.get("output_path") or not (is_quantization or stage.names_own_output):
+        return values, ""
+    launch = merge(planner.profile.plan_values, values).get("launch")
+    workdir = workdir_of({"launch": launch if isinstance(launch, dict) else {}})
+    name = str(values["name"]) if values["name"] != stage.name else f"{label}-{stage.name}"
+    plain = absolute(short_name(name), workdir)
+    if is_quantization:
+        # Its submit numbers and makes the folder, as for any quantization.
+        return values | {"output_path": plain}, ""
+    return values | {"output_path": next(_unused_folders(plain))}, plain
+
+
+def _unused_folders(plain: str) -> Iterator[str]:
+    for number in count(1):
+        folder = plain if number == 1 else f"{plain}-{number}"
+        if not os.path.lexists(folder):
+            yield folder
+
+
+def _check_own_output(item: CheckedStage, earlier: dict[str, CheckedStage]) -> Iterator[Finding]:
+    """Refuse two stages with one output, unless a command goes on in the folder of one that it waits for."""
+    before = list(item.stage.after)
+    for name in before:
+        before += [other for other in earlier[name].stage.after if other not in before]
+    for name, other in earlier.items():
+        may_go_on = name in before and not item.checked.draft.plan.quantize
+        if item.output and item.output == other.output and not may_go_on:
+            message = f"Stage {name} writes to {item.output} too."
+            yield Finding("export-dir", "error", message, "Give each its own, or leave it to clusterq.")
+
+
+def submit_chain(planner: Planner, chain: CheckedChain, *, force: bool = False) -> dict[str, Run]:
+    """Return each stage's run, by its name."""
+    errors = errors_in(chain.findings)
+    if errors and not force:
+        raise ClusterqError(errors[0].message, errors[0].fix)
+    runs: dict[str, Run] = {}
+    with all_or_none() as submits:
+        for item in chain.stages:
+            name = item.stage.name
+            try:
+                checked = _with_own_folder(item, submits)
+                runs[name] = run = planner.submit(_after_runs(checked, runs), force=force)
+            except ClusterqError as error:
+                raise type(error)(f"Stage {name}: {error.cause}", error.fix) from error
+            first = next(iter(runs.values())).folder
+            relate(first, "stage", run.folder, name)
+            relate(run.folder, "chain", first, name)
+    return runs
+
+
+def _with_own_folder(item: CheckedStage, submits: Submits) -> Checked:
+    """Take the default folder by making it, which only one of several submits can do."""
+    checked = item.checked
+    if not item.plain_folder:
+        return checked
+    for folder in _unused_folders(item.plain_folder):
+        try:
+            Path(folder).mkdir()
+            break
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise ClusterqError(
+                f"Cannot make {folder}: {error.strerror}.", "Give it an output_path."
+            ) from error
+    submits.undo.append(Path(folder).rmdir)
+    values = moved(plan_values(checked.draft.plan), item.output, folder)
+    return replace(checked, draft=redraft(checked.draft, validate(Plan, values, "The plan")))
+
+
+def _after_runs(checked: Checked, runs: dict[str, Run]) -> Checked:
+    """Put the submitted runs in the place of the stages' names."""
+    links = checked.draft.links
+    origins = {name: str(run.folder) for name, run in runs.items()}
+    after = []
+    for awaited in links.after:
+        run = runs.get(awaited.origin)
+        after.append(Awaited(run.job_id or "", str(run.folder)) if run else awaited)
+    inputs = {path: origins.get(origin, origin) for path, origin in links.inputs.items()}
+    links = replace(
+        links, after=after, inputs=inputs, export_of=origins.get(links.export_of, links.export_of)
+    )
+    return replace(checked, draft=replace(checked.draft, links=links))
