@@ -11,6 +11,10 @@ PLAN = "plan.toml"
 SCRIPT = "job.sbatch"
 LEASE = "lease"
 PAYLOAD = "payload"
+CODE = "code"
+CODE_RECORD = "code.json"
+CODE_TOOLS = f"{CODE}/.clusterq"
+CODE_DIFF = f"{CODE_TOOLS}/uncommitted.diff"
 OUTCOME = "outcome.json"
 PART_OUTCOMES = "parts.json"
 REPLACED_BY = "replaced.json"
@@ -27,6 +31,10 @@ RANK_LOGS = "ranks"
 LINGER = "linger"
 PACKAGES = "packages"
 NSYS_PROFILES = "nsys"
+
+# Written by the hook of a frozen job, which has these names of its own. The marks lie beside the run directories.
+INSTALLED = "installed"
+WRITTEN_MARKS = ".written"
 
 # Written by the payload.
 EVENTS = "events"

@@ -76,6 +76,14 @@ export CUDA_DEVICE_MAX_CONNECTIONS=1
 export PMIX_MCA_gds=hash
 export PMIX_MCA_psec=native
 
+# If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
+if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
+    source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
+elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
+    echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_RUN_DIR/code" >&2
+    exit 1
+fi
+
 # The agent lets `clusterq top` look inside the job, which goes on without it.
 [[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_agent ]] ||
     { mkdir -p "$CLUSTERQ_RUN_DIR/payload" && cp -r /installed/clusterq_agent "$CLUSTERQ_RUN_DIR/payload/"; } 2> /dev/null || true
@@ -99,6 +107,11 @@ mkdir -p "$HF_HOME" "$HF_HUB_CACHE"
 mounts="$CLUSTERQ_RUN_DIR:$CLUSTERQ_RUN_DIR,$HF_HOME:$HF_HOME,$HF_HUB_CACHE:$HF_HUB_CACHE"
 mounts+=,/project:/project
 [[ ! -f $HF_TOKEN_PATH ]] || mounts+=",$HF_TOKEN_PATH:$HF_TOKEN_PATH:ro"
+if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
+    [[ ! -L $CLUSTERQ_RUN_DIR/code ]] || mounts+=",$(readlink "$CLUSTERQ_RUN_DIR/code"):$(readlink "$CLUSTERQ_RUN_DIR/code")"
+    marks=${CLUSTERQ_RUN_DIR%/*}/.written
+    mkdir -p "$marks" && mounts+=",$marks:$marks"
+fi
 # The image's own variables win unless --container-env names them.
 container=(
     '--container-image=<fill in: an image that has DeepSpeed>'
@@ -141,6 +154,7 @@ program=(
 # The quoted part runs on the nodes, once for each task. If one task fails, all end.
 srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" --label --task-epilog="$CLUSTERQ_RUN_DIR/linger" --mpi=pmix "${container[@]}" bash -c '
     set -eu
+    [[ ! -d $CLUSTERQ_RUN_DIR/code/.clusterq ]] || source "$CLUSTERQ_RUN_DIR/code/.clusterq/task.sh"
     # One agent on each node samples the job. It ends with the last task of the node.
     ((SLURM_LOCALID > 0)) ||
         (set -m; python3 -I -S -B "$CLUSTERQ_RUN_DIR/payload/clusterq_agent" "$CLUSTERQ_RUN_DIR" $$ &) < /dev/null &> /dev/null || true

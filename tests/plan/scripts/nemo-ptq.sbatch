@@ -72,6 +72,14 @@ export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}
 export HF_HOME=/cache
 export HF_HUB_CACHE=$HF_HOME/hub
 
+# If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
+if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
+    source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
+elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
+    echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_RUN_DIR/code" >&2
+    exit 1
+fi
+
 # The agent lets `clusterq top` look inside the job, which goes on without it.
 [[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_agent ]] ||
     { mkdir -p "$CLUSTERQ_RUN_DIR/payload" && cp -r /installed/clusterq_agent "$CLUSTERQ_RUN_DIR/payload/"; } 2> /dev/null || true
@@ -95,6 +103,11 @@ mkdir -p "$HF_HOME" "$HF_HUB_CACHE"
 mounts="$CLUSTERQ_RUN_DIR:$CLUSTERQ_RUN_DIR,$HF_HOME:$HF_HOME,$HF_HUB_CACHE:$HF_HUB_CACHE"
 mounts+=,/project:/project
 [[ ! -f $HF_TOKEN_PATH ]] || mounts+=",$HF_TOKEN_PATH:$HF_TOKEN_PATH:ro"
+if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
+    [[ ! -L $CLUSTERQ_RUN_DIR/code ]] || mounts+=",$(readlink "$CLUSTERQ_RUN_DIR/code"):$(readlink "$CLUSTERQ_RUN_DIR/code")"
+    marks=${CLUSTERQ_RUN_DIR%/*}/.written
+    mkdir -p "$marks" && mounts+=",$marks:$marks"
+fi
 # The image's own variables win unless --container-env names them.
 container=(
     '--container-image=nvcr.io#nvidia/nemo:24.12'
@@ -113,6 +126,7 @@ program=(
 # The quoted part runs on the nodes, once for each task. If one task fails, all end.
 srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" --label --task-epilog="$CLUSTERQ_RUN_DIR/linger" "${container[@]}" bash -c '
     set -eu
+    [[ ! -d $CLUSTERQ_RUN_DIR/code/.clusterq ]] || source "$CLUSTERQ_RUN_DIR/code/.clusterq/task.sh"
     # One agent on each node samples the job. It ends with the last task of the node.
     ((SLURM_LOCALID > 0)) ||
         (set -m; python3 -I -S -B "$CLUSTERQ_RUN_DIR/payload/clusterq_agent" "$CLUSTERQ_RUN_DIR" $$ &) < /dev/null &> /dev/null || true

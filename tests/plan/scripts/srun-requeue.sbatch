@@ -102,6 +102,16 @@ export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}
 export HF_HOME=/cache
 export HF_HUB_CACHE=$HF_HOME/hub
 
+# If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
+if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
+    source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
+elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
+    echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_RUN_DIR/code" >&2
+    exit 1
+fi
+# The set-up may write files that the program reads.
+export CLUSTERQ_CODE_SHELL=1
+
 # Set-up from the plan.
 set +u
 ulimit -l unlimited
@@ -136,6 +146,7 @@ program=(
 # The quoted part runs on the nodes, once for each task. If one task fails, all end.
 srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" --label --task-epilog="$CLUSTERQ_RUN_DIR/linger" bash -c '
     set -eu
+    [[ ! -d $CLUSTERQ_RUN_DIR/code/.clusterq ]] || source "$CLUSTERQ_RUN_DIR/code/.clusterq/task.sh"
     # One agent on each node samples the job. It ends with the last task of the node.
     ((SLURM_LOCALID > 0)) ||
         (set -m; python3 -I -S -B "$CLUSTERQ_RUN_DIR/payload/clusterq_agent" "$CLUSTERQ_RUN_DIR" $$ &) < /dev/null &> /dev/null || true

@@ -95,6 +95,14 @@ export MAX_PIXELS=401408
 export VIDEO_MAX_PIXELS=50176
 export ENABLE_AUDIO_OUTPUT=0
 
+# If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
+if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
+    source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
+elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
+    echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_RUN_DIR/code" >&2
+    exit 1
+fi
+
 # The agent lets `clusterq top` look inside the job, which goes on without it.
 [[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_agent ]] ||
     { mkdir -p "$CLUSTERQ_RUN_DIR/payload" && cp -r /installed/clusterq_agent "$CLUSTERQ_RUN_DIR/payload/"; } 2> /dev/null || true
@@ -128,6 +136,7 @@ program=(
 # The quoted part runs on the nodes, once for each task. If one task fails, all end.
 srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c '
     set -eu
+    [[ ! -d $CLUSTERQ_RUN_DIR/code/.clusterq ]] || source "$CLUSTERQ_RUN_DIR/code/.clusterq/task.sh"
     # One agent on each node samples the job. It ends with the last task of the node.
     ((SLURM_LOCALID > 0)) ||
         (set -m; python3 -I -S -B "$CLUSTERQ_RUN_DIR/payload/clusterq_agent" "$CLUSTERQ_RUN_DIR" $$ &) < /dev/null &> /dev/null || true

@@ -97,6 +97,9 @@ PANELS = {
             "launch.agent", "--agent/--no-agent", "", "Sample each node, for `top` and alerts. Default: on."
         ),
         Flag(
+            "launch.freeze", "--freeze/--no-freeze", "", "Run the code as it is at the submit. Default: on."
+        ),
+        Flag(
             "launch.metric_patterns",
             "--metric-pattern",
             "REGEX...",

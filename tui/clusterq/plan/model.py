@@ -149,6 +149,7 @@ class Launch(Section):
     # The profile whose on_alert the job runs. The command itself may hold a secret, and stays there.
     alert_profile: Line | None = None
     agent: bool = True
+    freeze: bool = True
     metric_patterns: list[Annotated[Line, AfterValidator(check_metric_pattern)]] = []
 
 

@@ -16,6 +16,7 @@ from clusterq.plan.storage import to_toml
 from clusterq.runs.all_or_none import current_submits
 from clusterq.runs.chain_links import join_chain
 from clusterq.runs.changes_in_slurm import record_submit
+from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.payload_copy import copy_package
 from clusterq.runs.record import Run
 from clusterq.runs.store import discard, run_folder
@@ -28,7 +29,10 @@ from clusterq_ptq.spec import run_files
 
 
 def submit_draft(
-    draft: Draft, estimated_memory_bytes: int | None = None, sbatch_options: Sequence[str] = ()
+    draft: Draft,
+    estimated_memory_bytes: int | None = None,
+    sbatch_options: Sequence[str] = (),
+    snapshot: Snapshot | None = None,
 ) -> Run:
     """Submit a plan. `sbatch_options` concern this submit alone, and are not stored in the plan."""
     plan, resources, cluster = draft.plan, draft.plan.resources, cluster_name()
@@ -39,6 +43,7 @@ def submit_draft(
             copy_package(PACKAGE, folder)
         if plan.launch.agent:
             copy_package(AGENT_PACKAGE, folder)
+        (snapshot or Snapshot()).give_to(folder, draft)
         # Slurm expands %a to the task's number, and %% to a percent sign.
         log_dir = str(folder).replace("%", "%%")
         task = "%a" if resources.array else ""

@@ -30,6 +30,7 @@ from clusterq.preflight.limits import check_limits
 from clusterq.preflight.memory import MemoryEstimate, MemoryNeeds
 from clusterq.preflight.shapes import Shape, ShapeSearch
 from clusterq.runs.amended_plan import amended, amended_values
+from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.record import Run
 from clusterq.runs.store import default_runs_dir
 from clusterq.runs.submit import submit_draft
@@ -116,6 +117,8 @@ class Planner:
     links: Links | None = None
     # Whether to leave Slurm and the hub unasked.
     is_local_only: bool = False
+    # The code that its jobs get, unless each is to take its own.
+    snapshot: Snapshot | None = None
 
     @property
     def runs_dir(self) -> Path:
@@ -252,7 +255,7 @@ class Planner:
         memory_bytes = checked.memory.total if checked.memory else None
         linked = relink(checked.draft, checked.findings)
         with own_folder(linked, self.earlier, replaces_earlier=replaces_earlier) as draft:
-            return submit_draft(draft, memory_bytes, sbatch_options)
+            return submit_draft(draft, memory_bytes, sbatch_options, self.snapshot)
 
     def shapes(
         self,

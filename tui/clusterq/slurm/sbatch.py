@@ -11,7 +11,7 @@ from clusterq.slurm import commands
 from clusterq.slurm.commands import SlurmRefused
 
 _HOW_TO_CONNECT = ("SLURM_CLUSTERS", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
-_AGENT_FOLDERS = ("/clusterq_agent/hook", "/clusterq_agent/shell/bin")
+_AGENT_FOLDERS = ("/clusterq_agent/hook", "/clusterq_agent/shell/bin", "/code/.clusterq")
 
 
 def isolated_environ() -> dict[str, str]:

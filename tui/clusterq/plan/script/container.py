@@ -5,6 +5,7 @@ import os
 from clusterq.plan.model import Plan
 from clusterq.plan.paths import is_local
 from clusterq.plan.program import Program
+from clusterq.plan.script import frozen_code
 from clusterq.plan.script.packages import packages_root
 from clusterq.plan.script.shell import RUN_DIR, array, quote, quote_item
 
@@ -51,6 +52,7 @@ def container_setup(plan: Plan, program: Program, variables: list[str]) -> str:
     for mount in mounts:
         lines.append("mounts+=" + quote(f",{mount}"))
     lines.append('[[ ! -f $HF_TOKEN_PATH ]] || mounts+=",$HF_TOKEN_PATH:$HF_TOKEN_PATH:ro"')
+    lines += frozen_code.mounts(plan)
     names = list(dict.fromkeys([*variables, *runtime.pass_env]))
     if runtime.engine == "pyxis":
         lines += _pyxis(plan, runtime.image, names)

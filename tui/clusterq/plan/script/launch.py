@@ -6,7 +6,7 @@ from clusterq.plan.launchers.base import TaskSettings
 from clusterq.plan.model import Plan
 from clusterq.plan.paths import is_local
 from clusterq.plan.program import Program, with_interpreter
-from clusterq.plan.script import agent
+from clusterq.plan.script import agent, frozen_code
 from clusterq.plan.script.container import CONTAINER_WORDS
 from clusterq.plan.script.packages import INSTALL_AND_USE, packages_root
 from clusterq.plan.script.shell import RUN_DIR, array, option_lines, quote
@@ -114,7 +114,7 @@ def _task(plan: Plan, program: Program) -> str:
         rendezvous_seconds = _IMPORT_SECONDS
     shell = plan.launcher.task_shell(TaskSettings(ranks, rendezvous_seconds))
 
-    lines = ["set -eu", agent.in_task(plan)]
+    lines = ["set -eu", frozen_code.in_task(plan), agent.in_task(plan)]
     if packages_root(plan, program):
         lines.append(INSTALL_AND_USE)
     lines += [shell.setup, supervise(plan, program, shell.command)]

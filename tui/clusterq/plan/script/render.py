@@ -8,6 +8,7 @@ from clusterq.plan.script import (
     container,
     ending,
     environment,
+    frozen_code,
     gate,
     launch,
     packages,
@@ -45,8 +46,10 @@ def render(plan: Plan, program: Program) -> str:
         f"cd {quote(plan.launch.workdir)}" if plan.launch.workdir else "",
         environment.activation(plan.runtime),
         environment.variables(plan, program),
+        frozen_code.begin(plan),
         environment.setup(plan.runtime),
         agent.in_batch_shell(plan),
+        frozen_code.before_body(plan),
     ]
     parts += [BODY_HEADING + plan.body] if plan.body else _launch(plan, program)
     commands = "\n\n".join(filter(None, parts)).rstrip("\n") + "\n"
@@ -64,6 +67,7 @@ def _launch(plan: Plan, program: Program) -> list[str]:
         _RUN_DIRECTORY,
         requeue.retry_guard(plan),
         environment.variables(plan, program),
+        frozen_code.begin(plan),
         environment.setup(plan.runtime),
         *preparation,
     ]

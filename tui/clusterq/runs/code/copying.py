@@ -1,0 +1,167 @@
+"""Choosing which of a tree's files to copy, and copying them as they were at one moment."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from clusterq.base.errors import ClusterqError
+from clusterq.runs.code import kinds
+from clusterq.runs.code.request import CodeRequest
+from clusterq.runs.code.trees import Tree
+
+_MIB = 1024 * 1024
+_LARGEST_FILE = 10 * _MIB
+_LARGEST_BINARY = _MIB
+# Of all that is neither code nor settings. The largest files go first.
+_MOST_DATA = 100 * _MIB
+LARGE = "large"
+SECRET = "may hold a secret"
+# On NFS, making a file is mostly waiting for the server.
+_THREADS = 8
+_ROUNDS = 4
+
+
+@dataclass
+class Entry:
+    """One file of the copy."""
+
+    path: str  # In its tree.
+    source: str
+    target: str
+    is_tracked: bool
+    # How the job's hook treats it. None leaves the job to the live file.
+    kind: str | None
+    status: os.stat_result
+    # Code and settings: what makes the program what it is.
+    is_essential: bool
+    checksum: bytes = b""
+
+
+def choose(tree: Tree, request: CodeRequest, target: str) -> list[Entry]:
+    """Return the files to copy. The others are noted in the tree, where a user might miss them."""
+    entries = []
+    programs = set(request.programs)
+    for path, is_tracked in tree.files.items():
+        source = f"{tree.root}/{path}"
+        status = _regular_file(source, path)
+        if status is None or "__pycache__/" in path:
+            continue
+        option, is_program = request.named.get(source), source in programs
+        kind = kinds.kind_of(path, is_tracked=is_tracked, option=option, is_program=is_program)
+        is_code = is_program or kinds.is_code(path)
+        output_folder = "" if is_tracked or is_code or option is not None else kinds.output_folder_of(path)
+        largest = _LARGEST_BINARY if kinds.is_binary_data(path) else _LARGEST_FILE
+        if output_folder and not kinds.names_settings(output_folder):
+            tree.left_out[output_folder] = "outputs"
+        elif kinds.is_secret(path):
+            tree.left_out[path] = SECRET
+        elif status.st_size > largest:
+            tree.left_out[path] = LARGE
+        else:
+            is_essential = is_code or (kind is not None and (option is not None or kinds.is_settings(path)))
+            entries.append(Entry(path, source, f"{target}/{path}", is_tracked, kind, status, is_essential))
+    return _within_budget(entries, tree)
+
+
+def _regular_file(source: str, path: str) -> os.stat_result | None:
+    """Return the status of a file that can be copied. A link counts as its target, if both are code or settings."""
+    try:
+        status = os.lstat(source)
+        if stat.S_ISLNK(status.st_mode):
+            target = os.path.realpath(source)
+            are_both_code = all(kinds.is_code(name) or kinds.is_settings(name) for name in (path, target))
+            if not are_both_code or kinds.is_secret(target):
+                return None
+            status = os.stat(source)
+    except OSError:
+        # git lists a tracked file that was deleted.
+        return None
+    return status if stat.S_ISREG(status.st_mode) else None
+
+
+def _within_budget(entries: list[Entry], tree: Tree) -> list[Entry]:
+    data = sorted(
+        (entry for entry in entries if not entry.is_essential), key=lambda entry: entry.status.st_size
+    )
+    total = sum(entry.status.st_size for entry in data)
+    while total > _MOST_DATA:
+        largest = data.pop()
+        total -= largest.status.st_size
+        tree.left_out[largest.path] = LARGE
+    return [entry for entry in entries if entry.path not in tree.left_out]
+
+
+def copy(entries: list[Entry], tree: Tree) -> list[Entry]:
+    """Copy the files, and return those that were copied.
+
+    Code that changed meanwhile is copied again, so that a save or a checkout is in the copy whole or not at all.
+    """
+    for folder in sorted({os.path.dirname(entry.target) for entry in entries}):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    waiting = entries
+    for _ in range(_ROUNDS):
+        # A folder takes one new file at a time, so each thread gets a stretch of neighbours.
+        size = len(waiting) // _THREADS + 1
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(
+                pool.map(
+                    _copy_each, [waiting[start : start + size] for start in range(0, len(waiting), size)]
+                )
+            )
+        waiting = [entry for entry in entries if entry.checksum and _has_changed(entry)]
+        if not waiting:
+            break
+    for entry in waiting:
+        if kinds.is_code(entry.path):
+            raise ClusterqError(
+                f"{entry.source} keeps changing, so it cannot be frozen. Nothing was submitted.",
+                "Wait for whatever writes it, or submit with --no-freeze.",
+            )
+        os.unlink(entry.target)
+        entry.checksum = b""
+        tree.left_out[entry.path] = "being written"
+    for entry in entries:
+        if not entry.checksum and os.path.exists(entry.source):
+            tree.left_out.setdefault(entry.path, "unreadable")
+    return [entry for entry in entries if entry.checksum]
+
+
+def _copy_each(entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        if entry.checksum:
+            os.unlink(entry.target)
+            entry.checksum = b""
+        try:
+            with open(entry.source, "rb", buffering=0) as source:
+                entry.status = os.fstat(source.fileno())
+                content = source.readall() if entry.status.st_size <= _LARGEST_FILE else None
+        except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
+            continue
+        if content is not None:
+            write_copy(entry.target, content, entry.status)
+            entry.checksum = hashlib.sha1(content, usedforsecurity=False).digest()
+
+
+def write_copy(target: str, content: bytes, status: os.stat_result) -> None:
+    """Write a private, read-only file. Its time is the original's, by which a job sees that the two are alike."""
+    mode = 0o400 | (status.st_mode & 0o100)
+    try:
+        with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+    except OSError as error:
+        # A failed write does not name its file.
+        raise OSError(error.errno, error.strerror, target) from error
+
+
+def _has_changed(entry: Entry) -> bool:
+    try:
+        now = os.stat(entry.source)
+    except OSError:
+        return True
+    then = entry.status
+    return (now.st_ino, now.st_size, now.st_ctime_ns) != (then.st_ino, then.st_size, then.st_ctime_ns)

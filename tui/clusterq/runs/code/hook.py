@@ -1,0 +1,64 @@
+"""Putting beside a copy all that makes a job read from it."""
+
+import os
+from pathlib import Path
+
+from clusterq.runs.code.copying import Entry
+from clusterq.runs.code.in_job.clusterq_frozen import index, shell_scripts
+from clusterq.runs.code.request import CodeRequest, is_shell_script
+from clusterq.runs.code.trees import Tree
+from clusterq_ptq.spec import run_files
+
+_SOURCE = Path(__file__).parent / "in_job"
+
+
+def install_hook(
+    run_dir: Path, request: CodeRequest, trees: dict[str, Tree], entries: dict[str, list[Entry]]
+) -> None:
+    (run_dir / run_files.CODE).mkdir(mode=0o700, exist_ok=True)
+    tools = run_dir / run_files.CODE_TOOLS
+    for path in _SOURCE.rglob("*"):
+        if path.suffix in (".py", ".sh") and path != _SOURCE / "__init__.py":
+            _write(tools / path.relative_to(_SOURCE), path.read_bytes())
+
+    listing, roots = [], []
+    edits_files, programs = request.edits_files, set(request.programs)
+    for name, tree in trees.items():
+        root = _as_the_job_knows_it(tree.root, request.spellings)
+        roots += [name, root]
+        listing += [index.TREE + name, index.ROOT + root]
+        for entry in entries[name]:
+            kind = entry.kind
+            if kind in (index.CODE, index.UNTRACKED_CODE):
+                is_written = edits_files or request.named.get(entry.source) == "--output"
+                is_plain_module = not tree.repositories and entry.path.endswith(".py")
+                if is_written:
+                    kind = index.UNTRACKED_CODE
+                elif is_plain_module:
+                    kind = index.CODE
+                if entry.source in programs or not entry.path.endswith(".py"):
+                    _prepare_shell_script(tools / index.SCRIPTS / kind / name, entry, root)
+            if kind:
+                listing.append(kind + entry.path)
+    _write(tools / index.ROOTS, os.fsencode("".join(f"{item}\0" for item in roots)))
+    _write(tools / index.FILE, os.fsencode("\0".join([*listing, index.END])))
+
+
+def _prepare_shell_script(folder: Path, entry: Entry, root: str) -> None:
+    text = os.fsdecode(Path(entry.target).read_bytes())
+    if is_shell_script(entry.path, text) and "\0" not in text:
+        _write(folder / entry.path, os.fsencode(shell_scripts.in_place_of(f"{root}/{entry.path}", text)))
+
+
+def _as_the_job_knows_it(root: str, spellings: list[str]) -> str:
+    """Return the root by way of the job's own paths. A link among them may lead elsewhere on the nodes."""
+    for spelling in dict.fromkeys(spellings):
+        for folder in (Path(spelling), *Path(spelling).parents):
+            if os.path.realpath(folder) == root:
+                return str(folder)
+    return root
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)

@@ -1,0 +1,8 @@
+"""The job's shell runs this: `ask.py command WORDS`, `run WORDS`, `body SCRIPT` or `script SCRIPT`."""
+
+import os
+import sys
+
+if __name__ == "__main__":
+    sys.path.append(os.path.dirname(__file__))
+    sys.exit(__import__("clusterq_frozen.command").command.main(*sys.argv[1:]))

@@ -1,0 +1,120 @@
+"""What the job's shell asks of this package. It runs in a Python of its own, and so may import what it likes."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+
+from . import index, shell_scripts
+from .files import FrozenFiles, is_there
+from .other_programs import changed_arguments, run_with_frozen_arguments
+
+_PYTHON = re.compile(r"python[\d.]*")
+# With these, Python reads no sitecustomize from PYTHONPATH.
+_ISOLATING = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
+_SHELL_TEXT_SWITCH = re.compile(r"-[a-z]*c")
+_BODY_START = "\nset +euo pipefail\n"
+
+
+def _interpreter_of(files: FrozenFiles, program: str) -> "list[str]":
+    """Return the words of a program's #! line, without `env`."""
+    path = program if "/" in program else shutil.which(program) or program
+    try:
+        with open(files.changed_at(path) or path, "rb") as file:
+            line = os.fsdecode(file.readline(256))
+    except OSError:
+        return []
+    return re.sub(r"^\s*\S*/env\s+(-S\s+)?", "", line[2:]).split() if line.startswith("#!") else []
+
+
+def _has_hooked_python(words: "list[str]") -> bool:
+    for position, word in enumerate(words):
+        if _PYTHON.fullmatch(os.path.basename(word)):
+            for switch in words[position + 1 :]:
+                if not switch.startswith("-") or switch in ("-m", "-c"):
+                    break
+                if _ISOLATING.fullmatch(switch):
+                    return False
+            return True
+    return os.path.basename(words[0]) == "uv"
+
+
+def _prepared_script(code: str, files: FrozenFiles, path: str) -> "str | None":
+    copy = files.code_at(path)
+    for kind in (index.CODE, index.UNTRACKED_CODE) if copy else ():
+        prepared = f"{code}/.clusterq/{index.SCRIPTS}/{kind}{str(copy)[len(code) :]}"
+        if is_there(prepared):
+            return prepared
+    return None
+
+
+def _with_frozen_shell(code: str, files: FrozenFiles, words: "list[str]") -> "list[str]":
+    """Prepare the text of a shell that the command starts. Bash's own hook sees to Bash's script files."""
+    shell = os.path.basename(words[0])
+    functions = f". {shlex.quote(code)}/.clusterq/functions.sh; "
+    for position, word in enumerate(words[1:], 1):
+        before, after = words[:position], words[position + 1 :]
+        if _SHELL_TEXT_SWITCH.fullmatch(before[-1]):
+            prepared = shell_scripts.in_place_of("", word)
+            return words if prepared == word else [*before, functions + prepared, *after]
+        if not word.startswith("-"):
+            script = _prepared_script(code, files, word)
+            if shell == "bash" or not script:
+                break
+            run = f'{functions}clusterq_main=$0 clusterq_text=$(cat "$1"); shift; eval "$clusterq_text"'
+            return [*before, "-c", run, word, script, *after]
+    return words
+
+
+def frozen_command(code: str, words: "list[str]") -> "tuple[list[str], bool]":
+    """Return the command that a task is to run, and whether it may write files without leaving a mark."""
+    files = FrozenFiles(code)
+    interpreter = _interpreter_of(files, words[0])
+    is_plain_shell = bool(interpreter) and os.path.basename(interpreter[0]) in ("sh", "dash")
+    if interpreter and "/" in words[0] and (is_plain_shell or files.changed_at(words[0])):
+        # The kernel would read the live file's first line, and the file may be gone.
+        words, interpreter = interpreter + words, []
+    if os.path.basename(words[0]) == "env":
+        hook = f"PYTHONPATH={code}/.clusterq:"
+        words = [re.sub(r"^PYTHONPATH=(?=.)", lambda _: hook, word) for word in words]
+    if os.path.basename(words[0]) in ("bash", "sh", "dash"):
+        words = _with_frozen_shell(code, files, words)
+    elif _has_hooked_python(interpreter + words):
+        return words, False
+    os.environ["CLUSTERQ_CODE_SHELL"] = "1"
+    if changed_arguments(files, words):
+        words = [sys.executable, "-I", "-S", f"{code}/.clusterq/ask.py", "run", *words]
+    return words, True
+
+
+def frozen_batch_text(code: str, script: str, is_body: bool) -> str:
+    """Return the text to run in place of a batch script or its body, or nothing if it will do as it is."""
+    with open(script, "rb") as file:
+        text = os.fsdecode(file.read())
+    if is_body:
+        text = _BODY_START + text.partition(_BODY_START)[2]
+    files = FrozenFiles(code)
+    if shell_scripts.sets_python_path_afresh(text):
+        return shell_scripts.in_place_of(script, text)
+    for path in files.paths(".sh", ".bash"):
+        # Whatever the text sources may have changed, or may itself set PYTHONPATH.
+        prepared = _prepared_script(code, files, path)
+        if prepared and shell_scripts.sources(text):
+            with open(prepared, "rb") as file:
+                if files.changed_at(path) or b"PYTHONPATH=" in file.read():
+                    return shell_scripts.in_place_of(script, text)
+    return ""
+
+
+def main(question: str, *arguments: str) -> int:
+    code = os.environ["CLUSTERQ_CODE"]
+    if question == "run":
+        return run_with_frozen_arguments(code, list(arguments))
+    if question == "command":
+        words, has_shell = frozen_command(code, list(arguments))
+        answer = "".join(f"{field}\0" for field in ["shell" if has_shell else "python", *words])
+    else:
+        answer = frozen_batch_text(code, arguments[0], question == "body")
+    sys.stdout.buffer.write(os.fsencode(answer))
+    return 0

@@ -1,0 +1,20 @@
+# shellcheck shell=bash
+# Prints the frozen version of the script $1, or fails. The folders C and c are the kinds of index.py.
+tools=$CLUSTERQ_CODE/.clusterq
+real=$(realpath -m -- "$(dirname -- "$1")")/${1##*/}
+started=${CLUSTERQ_CODE%/*}/started/$CLUSTERQ_CODE_JOB.${SLURM_RESTART_COUNT:-0}
+while IFS= read -r -d '' name && IFS= read -r -d '' root; do
+    root=$(realpath -m -- "$root")
+    [[ $real == "$root"/* ]] || continue
+    path=$name/${real#"$root"/}
+    if [[ -f $tools/scripts/C/$path ]]; then
+        printf '%s' "$tools/scripts/C/$path"
+        exit
+    fi
+    # The job itself may have written an untracked script, since it started.
+    if [[ -f $tools/scripts/c/$path && (! -e $real || $started -nt $real) ]]; then
+        printf '%s' "$tools/scripts/c/$path"
+        exit
+    fi
+done < "$tools/roots"
+exit 1
