@@ -8,33 +8,16 @@ from clusterq.app.application import ClusterqApp
 from clusterq.app.launch.form import unsent_path
 from clusterq.plan.profile import user_profile_path
 from payload.tiny_models import make_model
-from support.app import NARROW, using
+from support.app import NARROW, fill, go_to_field, submitted_job, using
 from support.cluster import clusterq_json, job_field, slurm, wait_for_state
 
 TOKEN = "hf_" + "a1" * 17
-
-
-def go_to_field(user, key):
-    fields = user.app.screen.fields
-    fields.move_to(fields.index_of(key))
-
-
-async def fill(user, key, text):
-    go_to_field(user, key)
-    await user.press("enter")
-    await user.type(text)
-    await user.press("enter")
 
 
 async def open_form(user):
     await user.until(lambda: user.app.cluster.value)
     await user.press("2")
     await user.sees("required")
-
-
-async def submitted_job(user):
-    await user.until(lambda: user.app.current_mode == "jobs" and len(user.app.screen_stack) == 2)
-    return user.app.screen.job.job.id
 
 
 async def test_by_keys_alone_from_the_cluster_to_a_finished_jobs_log(own_sandbox):
@@ -103,7 +86,7 @@ async def test_the_script_follows_each_key_and_a_wrong_value_is_kept_and_named(s
         await user.press("enter", "9", "0")
         await user.sees("#SBATCH --time=90")
         await user.press("x", "enter")
-        await user.sees("✗ 90x", "resources.time must be a time", "#SBATCH --time=90")
+        await user.sees("✗ 90x", "“Time limit” must be a time", "#SBATCH --time=90")
         await user.press("backspace")
         await user.sees("#SBATCH --time=04:00:00")
 

@@ -30,7 +30,7 @@ def held_ids():
 
 
 def offered_to(verb):
-    return {job_id for job_id, _ in completion.jobs_to(verb)()}
+    return {job_id for job_id, _ in completion.jobs_to(verb)() if job_id[0].isdecimal()}
 
 
 def test_hold_and_release_go_on_past_a_job_that_they_cannot_take(sandbox):

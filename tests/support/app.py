@@ -52,3 +52,20 @@ class User:
 async def using(app=None, size=WIDE):
     async with (app or ClusterqApp()).run_test(size=size, notifications=True) as pilot:
         yield User(pilot)
+
+
+def go_to_field(user, key):
+    fields = user.app.screen.fields
+    fields.move_to(fields.index_of(key))
+
+
+async def fill(user, key, text):
+    go_to_field(user, key)
+    await user.press("enter")
+    await user.type(text)
+    await user.press("enter")
+
+
+async def submitted_job(user):
+    await user.until(lambda: user.app.current_mode == "jobs" and len(user.app.screen_stack) == 2)
+    return user.app.screen.job.job.id

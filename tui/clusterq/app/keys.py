@@ -39,8 +39,9 @@ KEYS = {
     ),
     "cluster.zoom": KeySpec("z", "zoom", "Show nodes by name, or as many as fit"),
     "cluster.shell": KeySpec("exclamation_mark", "shell", "Open a shell in a new allocation here"),
-    "launch.edit": KeySpec("enter", "edit", "Edit the field, or adopt the shape"),
+    "launch.edit": KeySpec("enter", "edit", "Edit the field, or take the shape or the start"),
     "launch.submit": KeySpec("s,ctrl+s", "submit", "Check, confirm and submit"),
+    "launch.again": KeySpec("e", "last job", "Take the plan of your last job, to submit it again"),
     "launch.adopt": KeySpec("a", "adopt shape", "Adopt the shape that starts soonest"),
     "launch.start_from": KeySpec(
         "t", "template", "Start from a template, a past run or the last unsent plan"

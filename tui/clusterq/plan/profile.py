@@ -19,7 +19,7 @@ from clusterq_ptq.spec.options import QuantizeSettings
 
 DEFAULT_SITE = "default"
 
-_PATHS = {
+PATH_KEYS = {
     "runtime": (
         "conda",
         "venv",
@@ -88,7 +88,7 @@ def load_profile(site: str | None = None) -> Profile:
     values = _read_with_parents(path, seen=())
     runs_dir, gpu_memory = values.pop("runs_dir", None), values.pop("gpu_memory", {})
     runs_path = _runs_folder(*runs_dir) if runs_dir else None
-    for name, keys in _PATHS.items():
+    for name, keys in PATH_KEYS.items():
         table = values.get(name, {})
         for key in keys:
             if key in table:

@@ -10,8 +10,9 @@ from pydantic import BaseModel
 from clusterq.base.errors import BadInput
 from clusterq.plan.flags import PANELS
 from clusterq.plan.model import Plan
+from clusterq.plan.profile import PATH_KEYS
 from clusterq.plan.storage import field_types
-from clusterq_ptq.spec.declaration import declared_options
+from clusterq_ptq.spec.declaration import declared_options, declared_paths
 from clusterq_ptq.spec.export_jobs import EvaluateSettings, ServeSettings
 from clusterq_ptq.spec.options import CommTestSettings
 from clusterq_ptq.spec.servers import JupyterSettings, TensorBoardSettings
@@ -47,6 +48,7 @@ USUAL = {
     "name": "Job name",
     "resources.partition": "Partition",
     "resources.gpu_type": "GPU type",
+    "resources.gpus": "GPUs in all",
     "resources.nodes": "Nodes",
     "resources.gpus_per_node": "GPUs per node",
     "resources.time": "Time limit",
@@ -61,6 +63,16 @@ USUAL = {
     "runtime.env": "Variables",
     "launch.launcher": "Launcher",
     "launch.workdir": "Working folder",
+}
+# The labels that their keys do not give, of the fields behind "more".
+_LABELS = {
+    "quantize.max_perplexity_increase": "Perplexity rise",
+    "quantize.eval_dataset_config": "Eval data config",
+    "quantize.eval_dataset_split": "Eval data split",
+    "resources.ntasks_per_node": "Tasks per node",
+    "launch.nproc_per_node": "Ranks per node",
+    "launch.mpi": "MPI",
+    "requeue.enabled": "Requeue",
 }
 _TABLES_WITHOUT_FLAGS = {
     "comm_test": CommTestSettings,
@@ -96,6 +108,9 @@ class Field:
     kind: Kind = "text"
     options: tuple[str, ...] = ()
     help: str = ""
+    holds_paths: bool = False
+    # Which row of a long value this is, in the list.
+    line: int = 0
 
     def as_text(self, value: Any) -> str:
         if value is None:
@@ -132,7 +147,11 @@ class Field:
 @cache
 def plan_fields() -> dict[str, Field]:
     helps = {flag.key: flag.help for panel in PANELS.values() for flag in panel} | _HELP_WITHOUT_A_FLAG
+    paths = {"command", "runtime.env"}
+    for table, names in PATH_KEYS.items():
+        paths.update(f"{table}.{name}" for name in names)
     for table, settings in _TABLES_WITHOUT_FLAGS.items():
+        paths.update(f"{table}.{name}" for name in declared_paths(settings))
         for name, declared in declared_options(settings).items():
             helps[f"{table}.{name}"] = declared.option.help
     types = {key: kind for key, kind in field_types(Plan).items() if not _is_table(kind)}
@@ -143,7 +162,8 @@ def plan_fields() -> dict[str, Field]:
         table, _, name = key.rpartition(".")
         section = table.title() if table in _SECTIONS else "Job"
         kind, options = _kind_of(key, types[key])
-        fields.append(Field(key, USUAL.get(key) or _label(name), section, kind, options, helps.get(key, "")))
+        label = USUAL.get(key) or _LABELS.get(key) or _label(name)
+        fields.append(Field(key, label, section, kind, options, helps.get(key, ""), key in paths))
     order = ["Job", *(name.title() for name in _SECTIONS)]
     fields.sort(key=lambda field: order.index(field.section))
     return {field.key: field for field in fields}

@@ -1,7 +1,7 @@
 """A plan while it is being typed: text for each field, kept as it is even when it is wrong."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from clusterq.services.planning import COMMIT_KEYS, Checked, Planner
 from clusterq.slurm.cluster import Cluster
 
 _MODEL = "quantize.model"
+_GPUS, _SHAPE = "resources.gpus", ("resources.nodes", "resources.gpus_per_node")
 # What a workload cannot do without, what stands in for it in the preview, and what to tell the user.
 _NEEDS = {
     "quantize": (_MODEL, "MODEL", "Name the model: a hub id or a folder."),
@@ -86,12 +87,18 @@ class PlanForm:
             form = form.with_text(key, "" if value == "" else _field(key).as_text(value))
         return form
 
-    def fields(self, *, everything: bool = False) -> list[Field]:
-        """Return the fields to show: the usual ones, and any that has been filled."""
+    def with_gpus_settled(self, key: str) -> Self:
+        """Return the form without the count of GPUs that this field's has just replaced, as a later flag would."""
+        if not all(map(self.text, (_GPUS, *_SHAPE))) or key not in (_GPUS, *_SHAPE):
+            return self
+        return self.with_values(nest(dict.fromkeys(_SHAPE if key == _GPUS else [_GPUS], "")))
+
+    def fields(self, *, everything: bool = False, also: Container[str] = ()) -> list[Field]:
+        """Return the fields to show: the usual ones, any that has been filled, and `also` these."""
         unknown = [_field(key) for key in self.texts if key not in plan_fields()]
         shown = []
         for item in [*plan_fields().values(), *unknown]:
-            is_wanted = everything or item.key in USUAL or item.key in self.texts
+            is_wanted = everything or item.key in USUAL or item.key in self.texts or item.key in also
             if is_wanted and self._applies(item.key):
                 shown.append(item)
         return shown

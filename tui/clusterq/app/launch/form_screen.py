@@ -1,5 +1,7 @@
 """Editing a plan: the form, and beside it what the form comes to."""
 
+from functools import partial
+
 from rich.text import Text
 from textual import events
 from textual.app import ComposeResult
@@ -9,9 +11,10 @@ from textual.widgets import Input
 from clusterq.app.launch.checks import PlanChecks
 from clusterq.app.launch.choices import choices_for, room_for
 from clusterq.app.launch.field_list import FieldEditor, FieldList
+from clusterq.app.launch.field_words import FieldWords
 from clusterq.app.launch.fields import WORKLOAD, Field
 from clusterq.app.launch.form import PlanForm
-from clusterq.app.launch.plan_views import SHAPE_COLUMNS, shape_in_words, verdict_view
+from clusterq.app.launch.plan_views import SHAPE_COLUMNS, START_COLUMNS, shape_in_words, verdict_view
 from clusterq.app.launch.script_pane import ScriptPane
 from clusterq.app.widgets.choice import Choice
 from clusterq.app.widgets.picker import Picker
@@ -19,6 +22,11 @@ from clusterq.app.widgets.row_list import RowList
 from clusterq.app.widgets.screens import MainScreen, title
 from clusterq.app.widgets.text_pane import TextPane
 from clusterq.base.text import printable
+
+_NAMES_LISTED = 40
+# The form's border and its help.
+_FORM_FRAME_LINES = 5
+_LEAST_STARTS_LINES = 5
 
 
 class FormScreen(MainScreen):
@@ -33,7 +41,10 @@ class FormScreen(MainScreen):
         self.shapes = RowList(SHAPE_COLUMNS, lambda shape: str(shape.values()), id="shapes")
         self.script = ScriptPane()
         self.form_box = Vertical(id="form")
+        self.starts = RowList(START_COLUMNS, lambda start: start.value, id="starts", headed=False)
         self._everything = False
+        # The fields behind "more" that a finding has named. They stay in sight, for the user to act on it.
+        self.revealed: set[str] = set()
         self._verdict_shown: object = None
 
     @property
@@ -42,10 +53,12 @@ class FormScreen(MainScreen):
 
     def compose_body(self) -> ComposeResult:
         with Container(id="launch-panes"):
-            with self.form_box:
-                yield self.fields
-                yield self.editor
-                yield self.field_help
+            with Vertical(id="plan"):
+                with self.form_box:
+                    yield self.fields
+                    yield self.editor
+                    yield self.field_help
+                yield self.starts
             with Vertical(id="outcome"):
                 yield self.verdict
                 yield self.shapes
@@ -53,7 +66,7 @@ class FormScreen(MainScreen):
 
     def on_mount(self) -> None:
         self.verdict.border_title, self.shapes.border_title = "Checks", "Shapes that fit"
-        self.script.border_title = "Script"
+        self.script.border_title, self.starts.border_title = "Script", "Start from"
         self.app.cluster_changed.subscribe(self, lambda _: self.take_cluster())
         self.run_worker(self.checks.run())
         self.change(self.form)
@@ -65,10 +78,22 @@ class FormScreen(MainScreen):
 
     def change(self, form: PlanForm, *, typing: bool = False, again: bool = False) -> None:
         self.fields.form = form
-        # While the user types, the editor covers the one field that changes.
-        if not typing:
-            self.fields.show(form.fields(everything=self._everything))
+        self._show_fields()
         self.checks.update(form, typing=typing, again=again)
+
+    def _show_fields(self) -> None:
+        shown = self.fields.form.fields(everything=self._everything, also=self.revealed)
+        # A field that is emptied while the user types in it has to stay under the editor.
+        if self.editor.key:
+            shown = [row for row in self.fields.rows if not row.line]
+        self.fields.show_fields(shown, self.editor.key)
+
+    def share_height(self) -> None:
+        """Give the list of starts the lines that the fields do not need."""
+        spare = self.query_one("#plan").size.height - len(self.fields.rows) - _FORM_FRAME_LINES
+        height = min(spare, len(self.starts.rows) + 2)
+        self.starts.display = height >= _LEAST_STARTS_LINES
+        self.starts.styles.height = max(height, 0)
 
     def _show_checks(self) -> None:
         """This runs twice for each key press, so a pane is touched only if it changes."""
@@ -84,12 +109,19 @@ class FormScreen(MainScreen):
         verdict = (checks.findings, checks.memory, checks.waiting_for)
         if verdict != self._verdict_shown:
             self._verdict_shown = verdict
-            self.verdict.show(verdict_view(*verdict))
+            words = FieldWords(self.form)
+            self.verdict.show(verdict_view(list(map(words.finding, checks.findings)), *verdict[1:]))
+            self._reveal(words.named)
         self._show_shapes()
+
+    def _reveal(self, keys: set[str]) -> None:
+        if not keys <= self.revealed:
+            self.revealed |= keys
+            self._show_fields()
 
     def _show_shapes(self) -> None:
         if self.checks.shapes is not None:
-            note = self.checks.why_no_shapes
+            note = FieldWords(self.form).text(self.checks.why_no_shapes)
         elif self.checks.can_ask and not self.editor.key:
             note = "Asking Slurm…"
         else:
@@ -103,13 +135,29 @@ class FormScreen(MainScreen):
         return self.form.text(key) or self.fields.defaults.get(key, "")
 
     def on_row_list_moved(self) -> None:
+        self.share_height()
+        if self.editor.key:
+            self.editor.place(self.fields)
+        self._show_help()
+
+    def _show_help(self) -> None:
         if field := self.fields.current:
             summary = self.app.gpu_summary
             room = room_for(
                 field.key, self._setting("resources.partition"), self._setting("resources.gpu_type"), summary
             )
             key = "" if field.key == WORKLOAD else printable(f"  {field.key}")
-            self.field_help.show(Text.assemble(field.help, (f" {room}".rstrip(), "cyan"), (key, "dim")))
+            about = FieldWords(self.form).text(field.help)
+            self.field_help.show(Text.assemble(about, (f" {room}".rstrip(), "cyan"), (key, "dim")))
+
+    async def _list_names(self, typed: str) -> None:
+        """Show the files that the path being typed may go on to, in place of the help."""
+        names = (await self.editor.paths.complete(typed)).names
+        if self.editor.key and self.editor.value == typed:
+            if len(names) > 1:
+                self.field_help.show(Text("  ".join(names[:_NAMES_LISTED]), "cyan"))
+            else:
+                self._show_help()
 
     def on_row_list_opened(self) -> None:
         self.action_edit()
@@ -118,8 +166,13 @@ class FormScreen(MainScreen):
         field = self.fields.current
         if self.focused is self.shapes and self.shapes.current:
             self.adopt(self.shapes.cursor)
+        elif self.focused is self.starts and self.starts.current:
+            self.start_from(self.starts.current.value)
         elif self.focused is self.fields and field:
             self.edit(field)
+
+    def start_from(self, point: str) -> None:
+        raise NotImplementedError
 
     def edit(self, field: Field) -> None:
         def take(text: str | None) -> None:
@@ -140,17 +193,24 @@ class FormScreen(MainScreen):
                 take,
             )
         else:
-            self.editor.open_over(self.fields)
+            workdir = "" if field.key == "launch.workdir" else self._setting("launch.workdir").strip()
+            self.fields.to_first_row()
+            self.editor.open_over(self.fields, workdir)
+            self._show_fields()
+            self.fields.to_first_row()
+            self.editor.place(self.fields)
 
     def _choices(self, field: Field) -> list[Choice]:
         summary = self.app.gpu_summary
-        return choices_for(
-            field, self._setting("resources.partition"), summary, self.checks.planner.known_account_limits
-        )
+        limits, reword = self.checks.planner.known_account_limits, FieldWords(self.form).text
+        choices = choices_for(field, self._setting("resources.partition"), summary, limits)
+        return [item._replace(summary=reword(item.summary), about=reword(item.about)) for item in choices]
 
     def on_input_changed(self, event: Input.Changed) -> None:
         if self.editor.key:
             self.change(self.form.with_text(self.editor.key, event.value), typing=True)
+            if self.editor.suggester:
+                self.run_worker(partial(self._list_names, event.value), group="names", exclusive=True)
 
     def close_editor(self) -> None:
         if key := self.editor.key:
@@ -158,17 +218,19 @@ class FormScreen(MainScreen):
             if self.focused is self.editor:
                 self.set_focus(self.fields)
             self.editor.display = False
-            self.change(self.form.with_text(key, self.editor.value))
+            self.change(self.form.with_text(key, self.editor.value).with_gpus_settled(key))
 
     def on_field_editor_finished(self, event: FieldEditor.Finished) -> None:
         self.close_editor()
-        self.fields.move_to(self.fields.cursor + event.step)
+        if event.step:
+            self.fields.step(event.step)
 
     def on_descendant_blur(self, event: events.DescendantBlur) -> None:
         if event.widget is self.editor and self.focused is not self.editor and self.app.app_focus:
             self.close_editor()
 
     def on_resize(self) -> None:
+        self.call_after_refresh(self.share_height)
         self.call_after_refresh(self.editor.place, self.fields)
 
     def action_clear(self) -> None:
@@ -177,6 +239,7 @@ class FormScreen(MainScreen):
 
     def action_more(self) -> None:
         self._everything = not self._everything
+        self.revealed.clear()
         self.change(self.form)
 
     def action_view(self) -> None:

@@ -5,6 +5,7 @@ import shlex
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from clusterq.app.widgets.choice import Choice
 from clusterq.app.widgets.spans import Cell
 from clusterq.app.widgets.table import Column
 from clusterq.app.wording import facts, problems
@@ -41,6 +42,12 @@ SHAPE_COLUMNS: list[Column[Shape]] = [
     Column("SHAPE", shape_in_words, 18, share=1),
     Column("STARTS", _start, 13),
     Column("MEMORY A GPU", _memory, 22, needs=70),
+]
+
+
+START_COLUMNS: list[Column[Choice]] = [
+    Column("", lambda start: start.label, 22),
+    Column("", lambda start: [(start.summary, "dim")], 20, share=1),
 ]
 
 

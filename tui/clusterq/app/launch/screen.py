@@ -3,19 +3,23 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import wait
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from textual.notifications import SeverityLevel
-from textual.suggester import Suggester
+from textual.worker import Worker
 
 from clusterq.app.background import in_thread
 from clusterq.app.keys import bindings
 from clusterq.app.launch import starts
 from clusterq.app.launch.choices import values_for
+from clusterq.app.launch.field_words import FieldWords
+from clusterq.app.launch.fields import WORKLOAD
 from clusterq.app.launch.form import keep_unsent
 from clusterq.app.launch.form_screen import FormScreen
+from clusterq.app.launch.path_completion import PathCompleter
 from clusterq.app.launch.plan_views import findings_view, submission_view
 from clusterq.app.launch.rerun import Rerun
 from clusterq.app.launch.starts import FormStart
@@ -30,18 +34,16 @@ from clusterq.runs.tracking import just_submitted
 from clusterq.services.gpus import PartitionGpus
 from clusterq.services.planning import Checked
 
+_LAST_JOB = "last:"
 _SECONDS_TO_KEEP_A_PLAN = 2
-
-
-class _Paths(Suggester):
-    async def get_suggestion(self, value: str) -> str | None:
-        return await in_thread(partial(starts.complete_path, value))
+_SECONDS_TO_FIND_THE_LAST_JOB = 1
 
 
 class LaunchScreen(FormScreen):
     HELP = (
         "Dim values are defaults, from your profile or the cluster. Lists are words with spaces between, "
-        'quoted as in a shell; "" drops what the profile says. Tab moves to the shapes and the script.'
+        'quoted as in a shell; "" drops what the profile says. '
+        "In a field, Tab completes a path; elsewhere it moves among the panes."
     )
     BINDINGS = bindings("launch")
 
@@ -50,17 +52,29 @@ class LaunchScreen(FormScreen):
         self.is_submitting = False
         self._untouched = self.form  # As it was last loaded, saved or submitted.
         self._file = ""
+        self._loading: Worker[bool] | None = None
         self._rerun: Rerun | None = None
         self._profile_problem: ClusterqError | None = None
 
     def on_mount(self) -> None:
+        # Keys that follow at once must find the right fields, but a slow disk may not hold the screen up.
+        last_kind = start_thread(starts.kind_of_last_job)
+        wait([last_kind], _SECONDS_TO_FIND_THE_LAST_JOB)
+        kind = last_kind.result() if last_kind.done() and not last_kind.exception() else None
         try:
             # One small file, and nothing can be drafted without it.
-            self._take(starts.start_from("empty:"))
+            start = starts.start_from("empty:")
+            self._take(start._replace(form=start.form.with_text(WORKLOAD, kind or "")))
         except ClusterqError as error:
             self._profile_problem = error
             self.form_box.border_title = title("Plan: the site profile cannot be read")
             self.app.complain(error)
+
+    def on_screen_resume(self) -> None:
+        self.attempt(self._list_starts())
+
+    async def _list_starts(self) -> None:
+        self.starts.show(await in_thread(starts.likely_starts))
 
     def on_unmount(self) -> None:
         if self.form != self._untouched:
@@ -69,6 +83,7 @@ class LaunchScreen(FormScreen):
     def _take(self, start: FormStart) -> None:
         self.close_editor()
         self.checks.planner, self._untouched, self._profile_problem = start.planner, start.form, None
+        self.revealed.clear()
         profile = start.planner.profile.path
         self.form_box.border_title = title(f"Plan: {start.origin}" if start.origin else "Plan")
         self.form_box.border_subtitle = title(f"profile {profile.stem}" if profile else "no site profile")
@@ -83,8 +98,12 @@ class LaunchScreen(FormScreen):
             await in_thread(partial(keep_unsent, self.form))
         self._take(start)
         self._rerun = rerun
+        self.set_focus(self.script if self.has_class("-flipped") else self.fields)
         if start.notes:
-            self.app.push_screen(Notice(f"Loaded {start.origin}", findings_view(start.notes)))
+            # An import's remarks are about the script's own flags.
+            reword = FieldWords(start.form).finding
+            notes = [note if note.rule == "import" else reword(note) for note in start.notes]
+            self.app.push_screen(Notice(f"Loaded {start.origin}", findings_view(notes)))
 
     def begin(self, row: PartitionGpus | None = None) -> None:
         """Open the field for the model's name or the command, if that is still to be given."""
@@ -103,11 +122,30 @@ class LaunchScreen(FormScreen):
     async def _start_from(self) -> None:
         points = await in_thread(starts.starting_points)
         chosen = await self.app.push_screen_wait(Picker("Start from", points, open_ended=False))
-        if chosen and chosen.startswith("run:"):
-            run = await in_thread(partial(Run.load, Path(chosen.removeprefix("run:"))))
+        if chosen:
+            self.start_from(chosen)
+
+    def start_from(self, point: str) -> None:
+        self._loading = self.app.run_worker(self._load(point), group="attempt")
+
+    def action_again(self) -> None:
+        self.start_from(_LAST_JOB)
+
+    async def _load(self, point: str) -> bool:
+        """Put a start into the form, and tell whether that worked."""
+        try:
+            if point == _LAST_JOB:
+                run = await in_thread(starts.last_run)
+            elif point.startswith("run:"):
+                run = await in_thread(partial(Run.load, Path(point.removeprefix("run:"))))
+            else:
+                await self._replace_form(partial(starts.start_from, point))
+                return True
             await self.app.open_rerun(Rerun(run, run.job_id or ""), {})
-        elif chosen:
-            await self._replace_form(partial(starts.start_from, chosen))
+        except ClusterqError as error:
+            self.app.complain(error)
+            return False
+        return True
 
     async def action_load(self) -> None:
         async def load(path: str) -> None:
@@ -115,7 +153,7 @@ class LaunchScreen(FormScreen):
             self._file = path if path.endswith(".toml") else ""
 
         hint = "A plan in TOML, or an sbatch script. The right arrow completes a name."
-        await self.ask("Load", hint, load, suggester=_Paths(use_cache=False, case_sensitive=True))
+        await self.ask("Load", hint, load, suggester=PathCompleter())
 
     async def action_save(self) -> None:
         may_replace = {self._file}
@@ -137,7 +175,15 @@ class LaunchScreen(FormScreen):
         self.change(self.form, again=True)
 
     def action_submit(self) -> None:
-        self.submit()
+        if self._loading and not self._loading.is_finished:
+            self.attempt(self._submit_once_loaded(self._loading))
+        else:
+            self.submit()
+
+    async def _submit_once_loaded(self, loading: Worker[bool]) -> None:
+        """A key that follows at once is meant for the plan that is on its way, not for the one on screen."""
+        if await loading.wait() and self.is_active:
+            self.submit()
 
     def submit(self) -> None:
         self.close_editor()
@@ -168,11 +214,14 @@ class LaunchScreen(FormScreen):
                 run, told = await in_thread(lambda: rerun.replacement().submit(planner, checked, force=force))
             else:
                 run, told = await in_thread(partial(planner.submit, checked, force=force)), []
+        except ClusterqError as error:
+            words = FieldWords(form)
+            raise ClusterqError(words.text(error.cause), words.text(error.fix)) from error
         finally:
             self.is_submitting = False
             self.verdict.border_subtitle = title("")
         self._untouched, self._rerun = form, None
-        for finding in told:
+        for finding in map(FieldWords(form).finding, told):
             severity: SeverityLevel = "information" if finding.severity == "note" else "warning"
             app.notify(f"{finding.message} {finding.fix}".strip(), severity=severity, timeout=10)
         tracked = await in_thread(partial(just_submitted, run))
@@ -190,7 +239,8 @@ class LaunchScreen(FormScreen):
             old_job = (
                 f"This replaces {which} {rerun.job_id}. {fate}Jobs that wait for it then wait for this one."
             )
-        view = submission_view(checked, old_job)
+        findings = list(map(FieldWords(self.form).finding, checked.findings))
+        view = submission_view(replace(checked, findings=findings), old_job)
         if errors_in(checked.findings):
             agreed = await ask(Override(f"{plan.name} did not pass its checks", view))
         elif old_job and not replaces:

@@ -1,17 +1,20 @@
 """What a form can start from: nothing, a template, a past run, a plan file or an sbatch script."""
 
 import os
+import shlex
 import time
-from itertools import islice
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from clusterq.app.launch.form import PlanForm, unsent_path
 from clusterq.app.widgets.choice import Choice
-from clusterq.base.errors import BadInput
+from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.findings import Finding
 from clusterq.base.units import counted
+from clusterq.plan.model import WORKLOADS
 from clusterq.plan.profile import load_profile
+from clusterq.plan.secrets import redact
 from clusterq.plan.storage import Values, read_values
 from clusterq.plan.template_catalogue import read_template, template_paths
 from clusterq.runs.record import Run
@@ -19,6 +22,7 @@ from clusterq.runs.store import iter_runs
 from clusterq.services.planning import Planner, rerun
 
 _PAST_RUNS = 30
+_RUNS_UNDER_THE_FORM = 8
 
 
 class FormStart(NamedTuple):
@@ -55,7 +59,32 @@ def start_from_run(run: Run, changes: Values) -> FormStart:
     return FormStart(PlanForm.of(values), planner, f"job {run.job_id} again", notes)
 
 
-def starting_points() -> list[Choice]:
+def recent_runs(count: int = _PAST_RUNS) -> list[Run]:
+    """Return the runs that can be launched again, the last one first. A sweep counts once."""
+    runs: dict[object, Run] = {}
+    for run in iter_runs():
+        # Folders of one second come in any order, so the list is not cut inside one.
+        if len(runs) >= count and run.created < min(other.created for other in runs.values()) - 1:
+            break
+        if run.job_id and run.workload != "shell":
+            runs.setdefault(run.group or run.folder, run)
+    return sorted(runs.values(), key=lambda run: run.created, reverse=True)[:count]
+
+
+def last_run() -> Run:
+    for run in recent_runs(1):
+        return run
+    raise BadInput("You have submitted no job through clusterq yet.", "Fill in the form, or take a template.")
+
+
+def kind_of_last_job() -> str | None:
+    """Return the workload of the user's last job. For a script of their own, it is shell."""
+    for run in recent_runs(1):
+        return run.workload if run.workload in WORKLOADS else "body"
+    return None
+
+
+def starting_points(past_runs: int = _PAST_RUNS) -> list[Choice]:
     """List what a form can start from, which reads the disk. Each value is `kind:which`."""
     points = [Choice("empty:", "An empty plan", "Only what the profile says")]
     if unsent_path().exists():
@@ -68,23 +97,28 @@ def starting_points() -> list[Choice]:
         )
     for name in template_paths():
         points.append(Choice(f"template:{name}", name, str(read_template(name).get("description", ""))))
-    for run in islice((run for run in iter_runs() if run.plan_path.exists()), _PAST_RUNS):
-        when = time.strftime("%b %d %H:%M", time.localtime(run.created))
-        size = f"{counted(run.nodes, 'node')}, {counted(run.gpus, 'GPU')}"
-        points.append(Choice(f"run:{run.folder}", f"job {run.job_id or '?'} {run.name}", f"{when}, {size}"))
-    return points
+    return points + [_as_choice(run) for run in recent_runs(past_runs)]
 
 
-def complete_path(typed: str) -> str | None:
-    """Return the first file or folder whose path begins so."""
-    folder, slash, start = typed.rpartition("/")
-    try:
-        entries = Path(folder + slash).expanduser().iterdir()
-        matches = [entry for entry in islice(entries, 5000) if entry.name.startswith(start)]
-        if not (start and matches):
-            return None
-        found = min(matches)
-        completed = f"{folder}{slash}{found.name}"
-        return f"{completed}/" if found.is_dir() else completed
-    except (OSError, RuntimeError, ValueError):
-        return None
+def likely_starts() -> list[Choice]:
+    """List the starts that stand under the form: the last few runs, and then the rest."""
+    points = starting_points(_RUNS_UNDER_THE_FORM)[1:]
+    return sorted(points, key=lambda point: not point.value.startswith("run:"))
+
+
+def _as_choice(run: Run) -> Choice:
+    when = time.strftime("%b %d %H:%M", time.localtime(run.created))
+    size = f"{counted(run.nodes, 'node')}, {counted(run.gpus, 'GPU')}"
+    label = f"sweep {run.group}" if run.group else f"job {run.job_id} {run.name}"
+    return Choice(f"run:{run.folder}", label, f"{when}, {size}  {_what_it_ran(run)}")
+
+
+def _what_it_ran(run: Run) -> str:
+    if not run.plan_path.exists():
+        return Path(run.script).name
+    with suppress(ClusterqError, TypeError, AttributeError):
+        values = read_values(run.plan_path)
+        if run.workload == "command":
+            return redact(shlex.join(values.get("command", [])))
+        return str(values.get(run.workload, {}).get("model", ""))
+    return ""
