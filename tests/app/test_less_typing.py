@@ -5,7 +5,7 @@ from pathlib import Path
 
 from clusterq.app.launch import path_completion
 from clusterq.app.launch.path_completion import PathCompleter
-from support.app import NARROW, fill, submitted_job, using
+from support.app import NARROW, fill, go_to_field, submitted_job, using
 from support.cluster import job_field, slurm, submit_shell, wait_for_state
 
 ARGUMENTS = [f"--option-{number}=value-{number}" for number in range(12)]
@@ -54,13 +54,14 @@ async def test_a_command_is_completed_and_shown_whole_and_a_fix_names_its_field(
         await fill(user, "resources.gpus_per_node", "1")
         await fill(user, "resources.gpus", "3")
         await fill(user, "launch.launcher", "srun")
-        await user.sees("1 node x 3 a100")
+        await user.sees("GPUs per node      3")
         await fill(user, "resources.partition", "gpu")
-        await user.sees("Use “GPUs in all” 2 or 4.")
+        await user.sees("“GPUs in all” 2 or 4.")
 
         # A field behind "more" comes into sight when a finding names it.
         assert user.app.screen.fields.index_of("runtime.setup") is None
-        await fill(user, "command", " && ls")
+        go_to_field(user, "command")
+        await user.press("enter", "home", *"cd ", "enter")
         await user.until(lambda: user.app.screen.fields.index_of("runtime.setup"))
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from clusterq.base.findings import Finding
 from clusterq.base.folders import state_dir
 from clusterq.plan.draft import Draft
 from clusterq.plan.merge import nest
-from clusterq.plan.model import WORKLOADS
+from clusterq.plan.model import WORKLOADS, Plan
 from clusterq.plan.secrets import hide_credentials, is_credential, lift_secrets, redact
 from clusterq.plan.storage import Values, to_toml
 from clusterq.preflight.memory import MemoryEstimate
@@ -98,10 +99,16 @@ class PlanForm:
         unknown = [_field(key) for key in self.texts if key not in plan_fields()]
         shown = []
         for item in [*plan_fields().values(), *unknown]:
-            is_wanted = everything or item.key in USUAL or item.key in self.texts or item.key in also
+            is_wanted = everything or item.key in USUAL or item.key in also or self._says_something(item.key)
             if is_wanted and self._applies(item.key):
                 shown.append(item)
         return shown
+
+    def _says_something(self, key: str) -> bool:
+        """A run's plan spells out every key, also those that nobody has ever set."""
+        text = self.texts.get(key)
+        is_as_ever = text == self.started_with.get(key) == _unset_texts().get(key)
+        return text is not None and not is_as_ever
 
     def _applies(self, key: str) -> bool:
         table = key.partition(".")[0]
@@ -136,6 +143,12 @@ class PlanForm:
             values["runtime"] |= {key: lifted["runtime"][key] for key in ("env", "pass_env")}
         text = hide_credentials(to_toml(_with_numbers(values)), secrets, mark=_TOKEN_GAP)
         write_atomically(path, text, private=True)
+
+
+@cache
+def _unset_texts() -> dict[str, str]:
+    """Return what the keys that every plan has hold while they are not set."""
+    return PlanForm.of(Plan(command=["true"]).model_dump(exclude_none=True, exclude={"command"})).texts
 
 
 def _hide_if_credential(assignment: re.Match[str]) -> str:
