@@ -1,7 +1,5 @@
 """Editing a plan: the form, and beside it what the form comes to."""
 
-from functools import partial
-
 from rich.text import Text
 from textual import events
 from textual.app import ComposeResult
@@ -210,7 +208,7 @@ class FormScreen(MainScreen):
         if self.editor.key:
             self.change(self.form.with_text(self.editor.key, event.value), typing=True)
             if self.editor.suggester:
-                self.run_worker(partial(self._list_names, event.value), group="names", exclusive=True)
+                self.run_worker(self._list_names(event.value), group="names")
 
     def close_editor(self) -> None:
         if key := self.editor.key:
