@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # vLLM needs other versions than the payload. tests/engines looks for it here.
 VLLM := .venv-vllm
+# DeepSpeed and Ray, over the packages of $(VENV). Beside them, transformers would import DeepSpeed in every test.
+LAUNCHERS := .venv-launchers
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # More workers than a small machine has cores, since many tests wait for Slurm. Each has its own sandbox.
 WORKERS ?= 6
@@ -37,7 +39,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slow: $(VENV)/.dev $(VLLM)/.installed
+test-slow: $(VENV)/.dev $(VLLM)/.installed $(LAUNCHERS)/.installed
 	$(PYTEST) -m slow
 
 test-runtimes: $(VENV)/.dev
@@ -70,4 +72,12 @@ $(VLLM)/.installed: tests/engines/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv --clear $(VLLM)
 	$(VLLM)/bin/python -m pip install --quiet --no-compile --constraint $< torch
 	$(VLLM)/bin/python -m pip install --quiet --no-compile --no-deps --requirement $<
+	@touch $@
+
+$(LAUNCHERS)/.installed: tests/launch/requirements.txt $(VENV)/.dev
+	@echo "Installing DeepSpeed and Ray into $(LAUNCHERS)"
+	$(BIN)/python -m venv --clear --without-pip $(LAUNCHERS)
+	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' \
+		> "$$($(LAUNCHERS)/bin/python -c 'import site; print(site.getsitepackages()[0])')/dev.pth"
+	DS_BUILD_OPS=0 $(LAUNCHERS)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
 	@touch $@

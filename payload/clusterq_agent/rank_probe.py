@@ -17,6 +17,12 @@ _DUMP_THREAD = re.compile(r"^(?:Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*
 _DUMP_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 
+# Processes that are no rank, by a file in their stack.
+_HELPERS = re.compile(
+    r"/resource_tracker\.py|/compile_worker/|/_utils/worker|/clusterq_launch/"
+    r"|/ray/(dashboard/|autoscaler/|_private/(log_monitor|runtime_env/agent/))"
+)
+
 
 class Hooked(NamedTuple):
     """What one process last wrote, as hook/sitecustomize.py lays it out, and what the kernel says of it."""
@@ -89,12 +95,16 @@ def find_ranks(folder: str) -> Dict[int, str]:
         if any(file.endswith(("/torch/distributed/run.py", "/bin/torchrun")) for file in files):
             continue
         is_wrapper = hooked.told["pid"] in parents and _waits_for_child(files)
-        is_helper = any(re.search(r"/resource_tracker\.py|/compile_worker/|/_utils/worker", f) for f in files)
+        is_helper = any(_HELPERS.search(file) for file in files)
+        # Of Ray's processes on a node, the driver tells the most, and then a worker that has a task.
+        is_ray_worker = bool(files) and files[-1].endswith("/default_worker.py")
+        is_idle = is_ray_worker and len(files) <= 2
         # The numbers are PyTorch's own, the launcher's and Slurm's, the surest first.
         for source, number in enumerate(hooked.told["ranks"]):
             if str(number).isdecimal() and not is_helper:
                 has_not_joined = source > 0
-                merit = (has_not_joined, is_wrapper, source, hooked.told["pid"], hooked.path)
+                order = (is_ray_worker, is_idle, hooked.told["pid"])
+                merit = (has_not_joined, is_wrapper, source, order, hooked.path)
                 best[int(number)] = min(best.get(int(number), merit), merit)
                 break
     # Slurm's number of a task that starts the ranks is no rank's.

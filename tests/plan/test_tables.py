@@ -18,14 +18,16 @@ EXAMPLES |= {"jupyter": {"folder": "."}, "tensorboard": {"logdir": "."}, "shell"
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_each_workload_renders_under_each_launcher(launcher, workload):
     made = draft({workload: EXAMPLES[workload], "launch.launcher": launcher, "resources.gpus_per_node": 4})
-    ranks = 1 if workload in ("serve", "evaluate", "jupyter", "tensorboard", "shell") else 4
+    ranks = (
+        1 if workload in ("serve", "evaluate", "jupyter", "tensorboard", "shell") or launcher == "ray" else 4
+    )
     assert (made.plan.workload, made.plan.world_size) == (workload, ranks)
     shellcheck(made.script)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_launchers_shell_can_stand_between_single_quotes(launcher):
-    shell = LAUNCHERS[launcher].task_shell(TaskSettings("4", 60))
+    shell = LAUNCHERS[launcher].task_shell(TaskSettings("4", "4", 60, "$flags"))
     assert "'" not in shell.setup + shell.command
 
 

@@ -193,11 +193,12 @@ srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER
     # warn SIGNAL PID: signals, once, the topmost processes that handle it. Others would die of it.
     warn() {
         local handled child
-        [[ $warned != *" $2 "* ]] || return
+        # The processes of Ray are below clusterq-ray. Some handle signals, but only to end.
+        [[ $warned != *" $2 "* && $(< "/proc/$2/comm") != clusterq-ray ]] || return
         handled=$((0 $(sed -En "s/^Sig(Cgt|Blk):\s*/| 0x/p" "/proc/$2/status")))
         # What handles even SIGVTALRM handles all signals, as a shell with an EXIT trap does.
         if ((handled >> ($(kill -l "$1") - 1) & ~(handled >> 25) & 1)) &&
-            [[ $(< "/proc/$2/comm") != @(torchrun|pt_elastic|pt_data_worker|uv|uvx|pixi|nsys|mpirun|timeout) ]]; then
+            [[ $(< "/proc/$2/comm") != @(torchrun|pt_elastic|pt_data_worker|uv|uvx|pixi|nsys|mpirun|timeout|clusterq-launch) ]]; then
             warned+=" $2 "
             : > "$CLUSTERQ_WARNED_FILE"
             kill "-$1" "$2"

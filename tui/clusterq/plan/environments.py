@@ -41,7 +41,7 @@ def active_environment_defaults(plan: Plan, *, as_at_the_prompt: bool) -> Defaul
         return {}
     defaults = _runtime_for(active)
     has_launcher = os.path.lexists(active / "bin" / DEFAULT_LAUNCHER.name)
-    may_get_launcher = runtime.setup or launch.srun_flags
+    may_get_launcher = runtime.setup or launch.srun_flags or launch.launcher_flags
     if not (has_launcher or may_get_launcher or launch.nproc_per_node):
         # srun gives each rank the same variables, and needs nothing of the environment.
         defaults["launch.launcher"] = SRUN.name

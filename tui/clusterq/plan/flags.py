@@ -83,11 +83,20 @@ PANELS = {
         Flag(
             "launch.launcher",
             "--launcher",
-            "|".join(LAUNCHERS),
-            f"What starts the ranks. Default: {DEFAULT_LAUNCHER.name}.",
+            "NAME",
+            f"What starts the ranks: {', '.join(LAUNCHERS)}. Default: {DEFAULT_LAUNCHER.name}.",
         ),
         Flag(
-            "launch.nproc_per_node", "--nproc-per-node", "N", "With torchrun. Default: one rank for each GPU."
+            "launch.launcher_flags",
+            "--launcher-flag",
+            "OPTION...",
+            "An option of the launcher's own, such as accelerate's --config_file=fsdp.yaml.",
+        ),
+        Flag(
+            "launch.nproc_per_node",
+            "--nproc-per-node",
+            "N",
+            "With torchrun, accelerate or deepspeed. Default: one rank for each GPU.",
         ),
         Flag("launch.mpi", "--mpi", "TYPE", "srun's MPI plugin, such as pmix."),
         Flag("launch.srun_flags", "--srun-flag", "OPTION...", "Any other srun option."),

@@ -43,6 +43,9 @@ def _lay_over(lower: Values, upper: Values, keep_removals: bool = False) -> None
     upper = _with_keys_for_the_workload(lower, _with_flags_for_the_workload(lower, upper))
     _drop_other_choices(lower, upper)
     _drop_other_gpu_count(lower, upper)
+    if upper.get("launcher") and lower.get("launcher", upper["launcher"]) != upper["launcher"]:
+        # One launcher's options mean nothing to another.
+        lower.pop("launcher_flags", None)
     for key, value in _with_gpu_type_apart(upper).items():
         if value == [""] and key != "command":
             # A flag that repeats clears its list with an empty word.

@@ -15,7 +15,7 @@ from pydantic import (
 
 from clusterq.base.units import parse_duration
 from clusterq.plan.launchers import DEFAULT_LAUNCHER, LAUNCHERS
-from clusterq.plan.launchers.base import Launcher
+from clusterq.plan.launchers.base import Launcher, join_option_values
 from clusterq.plan.metric_patterns import check_metric_pattern
 from clusterq.plan.payload_fields import payload_fields
 from clusterq.plan.values import (
@@ -139,6 +139,7 @@ class Launch(Section):
     """How the ranks are started."""
 
     launcher: LauncherName = DEFAULT_LAUNCHER.name
+    launcher_flags: Annotated[list[CommandOption], BeforeValidator(join_option_values)] = []
     nproc_per_node: Count | None = None
     mpi: Line | None = None
     srun_flags: list[CommandOption] = []
@@ -264,6 +265,8 @@ class Plan(Section):
     def ranks_per_node(self) -> int:
         if not self.launcher.starts_ranks:
             return self.tasks_per_node
+        if self.launcher.runs_program_once:
+            return 1
         return self.launch.nproc_per_node or self.resources.gpus_per_node or 1
 
     @property
@@ -314,6 +317,11 @@ class Plan(Section):
             raise ValueError(
                 f"has several tasks per node, but {launcher.name} is started once on each; "
                 "use --launcher srun, or --nproc-per-node"
+            )
+        if launcher.runs_program_once and self.launch.nproc_per_node:
+            raise ValueError(
+                f"sets nproc_per_node, but {launcher.name} runs the program once; "
+                "size it with --gpus-per-node and --cpus-per-task"
             )
         if not launcher.starts_ranks and self.launch.nproc_per_node:
             raise ValueError(

@@ -1,12 +1,17 @@
 """Checks that the job's environment holds the Python packages that its workload names."""
 
 import importlib.util
+import os
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from clusterq.base.findings import Finding
 from clusterq.plan.environments import in_container, is_own, prefix_of, why_unusable
 from clusterq.plan.model import Plan
+
+_ADDS_PACKAGES = re.compile(r"editable|finder|addsitedir|sys\.path|easy.install")
 
 
 def check_payload_packages(plan: Plan, modules: Sequence[str]) -> Iterator[Finding]:
@@ -37,12 +42,32 @@ def check_packages(plan: Plan, modules: Sequence[str], fix: str) -> Iterator[Fin
 def _has_module(prefix: Path, name: str) -> bool:
     if is_own(prefix):
         return bool(importlib.util.find_spec(name))
-    return any(prefix.glob(f"lib/python*/site-packages/{name}"))
+    return any(os.path.isdir(folder / name) for folder in site_folders(prefix))
+
+
+def site_folders(prefix: Path) -> list[Path]:
+    """Return where an environment's Python finds packages: PYTHONPATH, its own folder, and what .pth files add."""
+    folders = [Path(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    for own in prefix.glob("lib/python*/site-packages"):
+        folders.append(own)
+        for line in _path_file_lines(own):
+            if not line.startswith("import"):
+                folders.append(own / line)
+    return folders
+
+
+def _path_file_lines(folder: Path) -> Iterator[str]:
+    for path_file in folder.glob("*.pth"):
+        with suppress(OSError):
+            lines = path_file.read_text(errors="replace").splitlines()
+            yield from (line.strip() for line in lines if line.strip() and not line.startswith("#"))
 
 
 def _sees_other_packages(prefix: Path) -> bool:
-    for path_file in prefix.glob("lib/python*/site-packages/*.pth"):
-        if "distutils" not in path_file.name:
-            return True
+    for folder in prefix.glob("lib/python*/site-packages"):
+        for line in _path_file_lines(folder):
+            # A .pth file may hold code. Most only sets up a library, but some adds packages.
+            if line.startswith("import") and _ADDS_PACKAGES.search(line):
+                return True
     settings = prefix / "pyvenv.cfg"
     return settings.is_file() and "system-site-packages = true" in settings.read_text(errors="replace")

@@ -9,6 +9,7 @@ from pathlib import Path
 from clusterq.base.errors import ClusterqError, Interrupted, SlurmUnreachable
 from clusterq.base.files import write_atomically
 from clusterq.plan.draft import Draft
+from clusterq.plan.launchers.base import HELPER_PACKAGE
 from clusterq.plan.paths import absolute_log
 from clusterq.plan.payload import AGENT_PACKAGE, PACKAGE
 from clusterq.plan.script.packages import needs_payload
@@ -43,6 +44,8 @@ def submit_draft(
             copy_package(PACKAGE, folder)
         if plan.launch.agent:
             copy_package(AGENT_PACKAGE, folder)
+        if plan.launcher.has_helper:
+            copy_package(HELPER_PACKAGE, folder)
         (snapshot or Snapshot()).give_to(folder, draft)
         # Slurm expands %a to the task's number, and %% to a percent sign.
         log_dir = str(folder).replace("%", "%%")

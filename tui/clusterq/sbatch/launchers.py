@@ -27,6 +27,7 @@ _WITH_RUN = ("tune", "fabric")
 _SWITCH = re.compile(
     r"m|q|module|standalone|no-python|run-path|use-.*|multi-gpu|cpu|tpu|quiet|debug|same-network"
     r"|enable-cpu-affinity|no-local-rank|no-ssh(-check)?|force-multi|virtual-local-rank"
+    r"|bind-cores-to-rank|save-pid|dynamo-use-(fullgraph|regional-compilation)|downcast-bf16"
 )
 _FABRIC_FLAGS = re.compile(r"--(devices|num[-_]nodes|node[-_]rank|main[-_]address|main[-_]port)(=.*)?")
 # Under torchrun's names.

@@ -7,14 +7,14 @@ from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding, Severity, errors_in
 from clusterq.plan.draft import Draft
 from clusterq.plan.paths import is_local
-from clusterq.preflight import credentials, files, runtime, unexpanded, wording
+from clusterq.preflight import credentials, files, launcher, runtime, unexpanded, wording
 from clusterq.preflight.conda import find_conda_prefix
 from clusterq.workloads.table import workload_of
 
 # Findings that say the request itself is wrong, as opposed to this cluster not granting it.
 BAD_INPUT_RULES = frozenset(
     """
-    block-size dataset export-dir gpu-type image log-path missing-packages missing-path model mount nemo-file
+    block-size dataset export-dir gpu-type image launcher log-path missing-packages missing-path model mount nemo-file
     own-directive server-option placeholder recipe token-in-plan missing-program unexpanded-variable unknown-partition
     after earlier-output
     """.split()
@@ -37,6 +37,7 @@ def check_locally(draft: Draft, runs_dir: Path) -> list[Finding]:
         *workload.check_request(draft),
         *files.check_log_paths(plan, runs_dir),
         *wording.check_launch(plan),
+        *launcher.check_launcher(plan),
         *runtime.check_environment(draft),
         *workload.check_software(draft),
         *runtime.check_container(plan, draft.program, runs_dir),

@@ -2,14 +2,15 @@
 
 from textwrap import indent
 
-from clusterq.plan.launchers.base import TaskSettings
+from clusterq.plan.launchers.base import HELPER_COPY, HELPER_PACKAGE, TaskSettings
 from clusterq.plan.model import Plan
 from clusterq.plan.paths import is_local
+from clusterq.plan.payload import payload_folder
 from clusterq.plan.program import Program, with_interpreter
 from clusterq.plan.script import agent, frozen_code
 from clusterq.plan.script.container import CONTAINER_WORDS
 from clusterq.plan.script.packages import INSTALL_AND_USE, packages_root
-from clusterq.plan.script.shell import RUN_DIR, array, option_lines, quote
+from clusterq.plan.script.shell import RUN_DIR, array, option_lines, quote, quote_item
 from clusterq.plan.script.supervisor import supervise
 from clusterq_ptq.spec import run_files
 
@@ -50,6 +51,25 @@ def rendezvous(plan: Plan, program: Program) -> str:
     if program.reads_node_list:
         parts.append("export CLUSTERQ_NODES")
     return "\n".join(parts)
+
+
+def prepare_launcher(plan: Plan) -> str:
+    """Return what the batch shell does for the launcher."""
+    launcher, lines = plan.launcher, []
+    if launcher.has_helper:
+        source, target = quote(str(payload_folder(HELPER_PACKAGE))), HELPER_COPY.rpartition("/")[0]
+        lines.append(f'[[ -d {HELPER_COPY} ]] || {{ mkdir -p "{target}" && cp -r {source} "{target}/"; }}')
+    for name, value in launcher.variables.items():
+        if name not in plan.runtime.env:
+            lines.append(f"export {name}={quote(value)}")
+    if launcher.batch_shell:
+        lines.append(launcher.batch_shell)
+    return "\n".join(lines)
+
+
+def launcher_flags_array(plan: Plan) -> str:
+    flags = plan.launch.launcher_flags
+    return array("launcher_flags", map(quote_item, flags)) if flags else ""
 
 
 def _extra_srun_words(plan: Plan) -> list[str]:
@@ -96,25 +116,33 @@ def step(plan: Plan, program: Program) -> str:
     if plan.launch.mpi:
         flags.append(quote(f"--mpi={plan.launch.mpi}"))
     flags += _extra_srun_words(plan)
+    arguments = '"${program[@]}"'
+    if plan.launch.launcher_flags:
+        arguments = '"${#launcher_flags[@]}" "${launcher_flags[@]}" ' + arguments
     return (
         "# The quoted part runs on the nodes, once for each task. If one task fails, all end.\n"
         f"srun {' '.join(flags)} bash -c '\n"
         f"{indent(_task(plan, program), '    ')}\n"
-        '\' task "${program[@]}"'
+        f"' task {arguments}"
     )
 
 
 def _task(plan: Plan, program: Program) -> str:
-    ranks = str(plan.ranks_per_node)
+    ranks, gpus = str(plan.ranks_per_node), str(plan.resources.gpus_per_node or 0)
+    if plan.resources.gpu_request != "none":
+        gpus = f"${{SLURM_GPUS_ON_NODE:-{gpus}}}"
     if plan.resources.gpu_request != "none" and not plan.launch.nproc_per_node:
         # A node may be given more GPUs than were asked for, as with --exclusive.
         ranks = f"${{SLURM_GPUS_ON_NODE:-{ranks}}}"
     rendezvous_seconds = program.rendezvous_seconds
     if rendezvous_seconds is None and plan.runtime.image and not is_local(plan.runtime.image):
         rendezvous_seconds = _IMPORT_SECONDS
-    shell = plan.launcher.task_shell(TaskSettings(ranks, rendezvous_seconds))
+    flags = '"${launcher_flags[@]}"' if plan.launch.launcher_flags else ""
+    shell = plan.launcher.task_shell(TaskSettings(ranks, gpus, rendezvous_seconds, flags))
 
     lines = ["set -eu", frozen_code.in_task(plan), agent.in_task(plan)]
+    if flags:
+        lines.append('launcher_flags=("${@:2:$1}")\nshift $(($1 + 1))')
     if packages_root(plan, program):
         lines.append(INSTALL_AND_USE)
     lines += [shell.setup, supervise(plan, program, shell.command)]

@@ -60,6 +60,7 @@ def _launch(plan: Plan, program: Program) -> list[str]:
     preparation = [
         environment.payload_snapshot(plan, program),
         launch.rendezvous(plan, program),
+        launch.prepare_launcher(plan),
         packages.install_command(plan, program),
     ]
     # An image has to be told the name of every variable that these parts export.
@@ -74,6 +75,7 @@ def _launch(plan: Plan, program: Program) -> list[str]:
     return [
         *preparation,
         container.container_setup(plan, program, environment.exported_names("\n".join(exports))),
+        launch.launcher_flags_array(plan),
         launch.program_array(plan, program),
         launch.linger(plan),
         requeue.run_step(plan, program, launch.step(plan, program)),

@@ -38,7 +38,10 @@ def check_program(plan: Plan) -> Iterator[Finding]:
     first = plan.command[0]
     if first.startswith("-") and first != "-m":
         message = f"The command starts with the option {first}, so it has no program."
-        yield Finding(_RULE, "error", message, "Words after -- replace the plan's command; give all of it.")
+        fix = "Words after -- replace the plan's command; give all of it."
+        if plan.launcher.has_helper:
+            fix += f" An option of {plan.launcher.name}'s goes in --launcher-flag."
+        yield Finding(_RULE, "error", message, fix)
     elif finding := _misread(plan, first) or _absent(plan):
         yield finding
     elif operator := next((word for word in plan.command if word in _SHELL_OPERATORS), None):

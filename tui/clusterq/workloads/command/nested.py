@@ -12,6 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from clusterq.base.findings import Finding
+from clusterq.plan.launchers import LAUNCHERS
+from clusterq.plan.launchers.base import flag_name
+from clusterq.plan.launchers.ray import RAY
 from clusterq.plan.model import Plan
 from clusterq.plan.secrets import redact
 from clusterq.sbatch.launchers import LauncherCall, find_launcher, launcher_in, read_launcher
@@ -30,20 +33,17 @@ _OWN_MACHINE = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0)(:.*)?")
 _OWN_NAME = ("hostname", "HOSTNAME", "SLURMD_NODENAME")
 _SAME_ON_EACH_NODE = ("LOCAL_RANK", "SLURM_LOCALID")
 _QUESTIONS = (["--help"], ["-h"], ["--version"], ["-V"])
-_JOINING_FLAGS = {
-    "torchrun": "--nnodes $SLURM_NNODES --node-rank $NODE_RANK --master-addr $MASTER_ADDR --master-port $MASTER_PORT",
-    "accelerate": "--num_machines $SLURM_NNODES --machine_rank $NODE_RANK --main_process_ip $MASTER_ADDR "
-    "--main_process_port $MASTER_PORT --num_processes {ranks}",
-}
-# The flags that say only how many ranks there are and where they meet, which clusterq settles itself.
-_OF_THE_WORLD = re.compile(
-    r"nnodes|node-rank|nproc-per-node|num-processes|master-.*|rdzv-.*|standalone|multi-gpu|module|no-python"
-)
+_RAY_CLUSTER_COMMANDS = (["start"], ["stop"], ["symmetric-run"], ["job", "submit"])
+# Besides each launcher's settled flags, these say only how many ranks there are and where they meet.
+_OF_THE_WORLD = re.compile(r"nnodes|node-rank|nproc-per-node|master-.*|rdzv-.*|multi-gpu")
 
 
 def check_nested_launcher(plan: Plan) -> Iterator[Finding]:
     trace = trace_command(plan)
     for command in trace.commands:
+        if finding := _own_ray_cluster(plan, command, trace):
+            yield finding
+            return
         launcher = _launcher_of(command)
         tool = _step_tool(command) or (launcher.tool if launcher else "")
         if not tool or _only_asks(command) or is_avoided(command, trace):
@@ -53,6 +53,26 @@ def check_nested_launcher(plan: Plan) -> Iterator[Finding]:
                 _RULE, "error", f"{tool} starts ranks itself, {fault}.", _fix(plan, command, launcher, trace)
             )
             return
+
+
+def _own_ray_cluster(plan: Plan, command: Command, trace: Trace) -> Finding | None:
+    """Find a Ray cluster that the command manages itself. Under srun that may be meant, as one copy on each node."""
+    words = next((words for words in _RAY_CLUSTER_COMMANDS if command.arguments[: len(words)] == words), None)
+    if command.name != "ray" or not words or not plan.launcher.starts_ranks or is_avoided(command, trace):
+        return None
+    typed = f"`ray {' '.join(words)}`"
+    if plan.launcher is RAY:
+        if words[0] == "job" and "include-dashboard" in map(flag_name, plan.launch.launcher_flags):
+            return None
+        message = f"clusterq starts and stops the job's Ray cluster, so the command needs no {typed}."
+    elif plan.world_size > 1:
+        message = f"clusterq would run {typed} {plan.world_size} times, once for each rank."
+    else:
+        return None
+    fix = (
+        "Give only your driver, as in `--launcher ray -- train.py`. Its ray.init() finds all the job's nodes."
+    )
+    return Finding(_RULE, "error", message, fix)
 
 
 def _step_tool(command: Command) -> str:
@@ -94,6 +114,8 @@ def _only_asks(command: Command) -> bool:
 
 
 def _fault(plan: Plan, command: Command, launcher: LauncherCall | None, trace: Trace) -> str | None:
+    if plan.launcher.runs_program_once:
+        return "and under Ray would run on the first node alone" if command is trace.commands[0] else None
     copies = plan.world_size
     resources = plan.resources
     # The plan's launcher then starts a rank for each GPU that the node turns out to have.
@@ -173,15 +195,26 @@ def _fix(plan: Plan, command: Command, launcher: LauncherCall | None, trace: Tra
     if not plan.launcher.starts_ranks and plan.resources.ntasks_per_node:
         fix += ", and leave out --launcher and --ntasks-per-node"
     fix += ". clusterq starts a rank for each GPU of -N and --gpus-per-node, all in one world."
-    has_own_settings = not all(map(_OF_THE_WORLD.fullmatch, launcher.flags))
-    if has_own_settings and launcher.tool in _JOINING_FLAGS:
-        ranks = plan.resources.nodes * (plan.resources.gpus_per_node or 1)
-        flags = _JOINING_FLAGS[launcher.tool].format(ranks=ranks)
-        fix += (
-            f" To keep {launcher.tool} for its other options, call it from a shell script with `{flags}`, "
-            "and submit that with --launcher srun --ntasks-per-node 1."
-        )
+    if choice := _same_launcher(plan, launcher, trace):
+        fix += f" To keep {launcher.tool}, give `{redact(choice)}` before the two dashes."
     return fix
+
+
+def _same_launcher(plan: Plan, call: LauncherCall, trace: Trace) -> str:
+    """Return the flags with which clusterq starts this launcher with the user's own options for it."""
+    launcher = LAUNCHERS.get(call.tool)
+    if not launcher:
+        return ""
+    words = [] if launcher is plan.launcher else ["--launcher", launcher.name]
+    for name, value in call.flags.items():
+        if name in launcher.settled_flags.split() or _OF_THE_WORLD.fullmatch(name):
+            continue
+        # All three take underscores.
+        option = f"-{name}" if len(name) == 1 else f"--{name.replace('-', '_')}"
+        if value.text:
+            option += f"={shlex.quote(value.text) if value.is_literal else trace.as_written(value.text)}"
+        words.append(f"--launcher-flag={option}")
+    return " ".join(words)
 
 
 def _without_launcher(launcher: LauncherCall, trace: Trace) -> str:

@@ -10,8 +10,10 @@ from clusterq.base.findings import Finding
 from clusterq.plan.defaults import Defaults, short_name
 from clusterq.plan.draft import Draft
 from clusterq.plan.environments import search_path
+from clusterq.plan.launchers.ray import RAY
 from clusterq.plan.model import Plan, Runtime
 from clusterq.plan.program import Program
+from clusterq.preflight.launcher import launcher_files
 from clusterq.preflight.packages import check_packages
 from clusterq.slurm.cluster import Cluster
 from clusterq.workloads.base import Workload
@@ -21,7 +23,7 @@ from clusterq.workloads.remedy import Remedy
 
 _OPTION_OR_INTERPRETER = re.compile(r"-|(.*/)?(python[\d.]*|bash|sh)$")
 _BATCH_OPTION = re.compile(r"--(?:(?:per[-_]device[-_])?train|micro)?[-_]?batch[-_]size(?P<value>=.*)?")
-_TORCH_IMPORT = re.compile(rb"^(import|from) torch\b", re.MULTILINE)
+_IMPORT = re.compile(rb"^(?:import|from) (\w+)", re.MULTILINE)
 _HEAD_BYTES = 64 * 1024
 
 
@@ -32,10 +34,11 @@ class CommandWorkload(Workload):
         return {"name": _job_name(plan.command)}
 
     def program(self, plan: Plan) -> Program:
-        return Program(plan.command)
+        return Program(plan.command, input_paths=[str(path) for path in launcher_files(plan).values()])
 
     def check_request(self, draft: Draft) -> Iterator[Finding]:
-        return check_nested_launcher(draft.plan)
+        yield from check_nested_launcher(draft.plan)
+        yield from _check_ray_program(draft.plan)
 
     def check_software(self, draft: Draft) -> Iterator[Finding]:
         yield from check_program(draft.plan)
@@ -59,16 +62,32 @@ def _job_name(command: list[str]) -> str:
 def _check_packages(plan: Plan) -> Iterator[Finding]:
     """Look for the launcher's package, and for torch if the command's script imports it."""
     launcher = plan.launcher
-    # Each package is listed with a tool that it installs.
-    tools = {}
-    fix = "Choose a runtime with --venv, --conda or --image, or use --launcher srun."
-    if launcher.package:
-        tools[launcher.package] = launcher.name
-    if _imports_torch(plan):
-        tools["torch"] = "torchrun"
-        fix = "Activate an environment that has it, or choose one with --venv, --conda or --image."
-    needed = [package for package, tool in tools.items() if not _is_inherited(tool, plan.runtime)]
+    fix = "Activate an environment that has it, or choose one with --venv, --conda or --image."
+    needed = []
+    if launcher.has_helper and launcher.package:
+        # The helper imports it in the job's own Python, so a tool elsewhere on PATH is of no use.
+        needed.append(launcher.package)
+        fix += f" `--package {launcher.package}` installs it as the job starts."
+    imports_torch = _imports(plan, "torch")
+    if (imports_torch or launcher.package == "torch") and not _is_inherited("torchrun", plan.runtime):
+        needed.append("torch")
+        if not imports_torch:
+            fix = "Choose a runtime with --venv, --conda or --image, or use --launcher srun."
     return check_packages(plan, needed, fix)
+
+
+def _check_ray_program(plan: Plan) -> Iterator[Finding]:
+    if (
+        plan.launcher.starts_ranks
+        and plan.launcher is not RAY
+        and plan.world_size > 1
+        and _imports(plan, "ray")
+    ):
+        message = (
+            f"The program imports ray, and each of its {plan.world_size} copies would start a Ray of its own."
+        )
+        fix = "With --launcher ray it runs once, on one Ray cluster over all the job's nodes."
+        yield Finding("nested-launcher", "warning", message, fix)
 
 
 def _is_inherited(tool: str, runtime: Runtime) -> bool:
@@ -78,12 +97,12 @@ def _is_inherited(tool: str, runtime: Runtime) -> bool:
     return bool(shutil.which(tool, path=os.pathsep.join(search_path(runtime))))
 
 
-def _imports_torch(plan: Plan) -> bool:
+def _imports(plan: Plan, package: str) -> bool:
     script = python_file(plan)
     if not script or not os.path.isfile(script):
         return False
     with suppress(OSError), script.open("rb") as file:
-        return bool(_TORCH_IMPORT.search(file.read(_HEAD_BYTES)))
+        return package.encode() in _IMPORT.findall(file.read(_HEAD_BYTES))
     return False
 
 
