@@ -86,6 +86,7 @@ def test_the_shape_suits_the_cluster(sandbox):
     assert placed(gpus="a100:4") == placed(gpus=4, exclude="h100-1") == ("a100", 1, 4)
     assert "--gpus 2 or 4." in refusal(gpus=3, partition="gpu")
     assert "--gpus 2 or 4." in refusal(gpus="h100:3")
+    assert "different types: a100, h100" in planner.check(asking(gpus=6)).findings[-1].message
     assert "exactly 64 GPUs" in refusal(gpus=64)
     assert "no GPUs of type b200" in refusal(gpus="b200:2")
     assert "no partition nope" in refusal(gpus=2, partition="nope")
@@ -94,6 +95,7 @@ def test_the_shape_suits_the_cluster(sandbox):
 def test_it_spreads_to_start_now_and_a_resubmit_chooses_anew(sandbox):
     busy = slurm("sbatch", "--parsable", "-N2", "--gpus-per-node=1", "-t60", "--wrap=sleep 600")
     wait_for_state(busy, "RUNNING")
+    assert shape_of(Planner().check({"shell": True, "resources": {"gpus": 2}}).draft) == (1, 2)
     job = submit_shell("sleep 600", "--gpus", "2", "-t", "1h30m")
     assert "starts sooner" in job["findings"][-1]["message"]
     wait_for_state(job["job_id"], "RUNNING")

@@ -14,9 +14,10 @@ from clusterq.base.units import counted
 from clusterq.plan.gpu_total import fewest_nodes, shows_gpus
 from clusterq.plan.merge import nest, stack
 from clusterq.plan.model import Resources
+from clusterq.plan.placement import suitable_nodes
 from clusterq.plan.storage import Values
 from clusterq.preflight.shapes import Shape
-from clusterq.slurm.cluster import Cluster
+from clusterq.slurm.cluster import Cluster, gpu_types_of
 
 if TYPE_CHECKING:
     from clusterq.services.planning import Checked, Planner
@@ -40,7 +41,8 @@ def in_best_shape(
 
     best = _best_shape(planner, values, checked)
     if best is None:
-        return _with_counts_that_fit(checked, cluster)
+        checked = _with_counts_that_fit(checked, cluster)
+        return checked if errors_in(checked.findings) else _with(checked, _as_drafted(resources, cluster))
     chosen: Values = {"resources.gpu_type": best.gpu_type} if best.gpu_type != resources.gpu_type else {}
     if best.partition not in [partition.name for partition in cluster.partitions_named(resources.partition)]:
         chosen["resources.partition"] = best.partition
@@ -51,7 +53,7 @@ def in_best_shape(
     # What the user did not name is chosen anew by a resubmit with another number.
     checked = replace(checked, draft=replace(checked.draft, defaulted=[*checked.draft.defaulted, *chosen]))
 
-    message = f"It takes {_in_words(checked.draft.plan.resources)} in {best.partition}"
+    message = f"It takes {_in_words(checked.draft.plan.resources)} in partition {best.partition}"
     message += ", which starts sooner than fewer nodes." if best.nodes > resources.nodes else "."
     fix = "" if best.free_now else "`clusterq fit` lists the shapes of every partition."
     if best.nodes > resources.nodes:
@@ -66,8 +68,9 @@ def _best_shape(planner: "Planner", values: Values, checked: "Checked") -> Shape
     is_named = plan.resources.partition and "resources.partition" not in draft.defaulted
     if is_named and not own:
         return None
-    # Whoever counts the ranks of a node, or starts them in shell of their own, does not expect more nodes.
-    may_spread = not (plan.body or plan.launch.nproc_per_node or plan.resources.ntasks_per_node)
+    # Whoever counts the ranks of a node, or starts them from a shell, does not expect more nodes.
+    counts_ranks = plan.launch.nproc_per_node or plan.resources.ntasks_per_node
+    may_spread = not (plan.body or plan.shell or counts_ranks)
     for partitions in [",".join(own)] if is_named else [",".join(own), None]:
         # The checks have already reported inputs that cannot be read.
         with suppress(BadInput):
@@ -105,6 +108,16 @@ def _with_counts_that_fit(checked: "Checked", cluster: Cluster) -> "Checked":
         f"Use --gpus {' or '.join(str(count) for count in nearest if count)}.",
     )
     return replace(checked, findings=[finding, *others])
+
+
+def _as_drafted(resources: Resources, cluster: Cluster) -> Finding:
+    """Name a shape that the search did not offer. It offers none that needs nodes of several kinds."""
+    message = f"It takes {_in_words(resources)}"
+    types = sorted(gpu_types_of(suitable_nodes(cluster, resources)))
+    if resources.gpu_type or resources.nodes == 1 or len(types) < 2:
+        return Finding(RULE, "note", f"{message}.")
+    message += f", which may be of different types: {', '.join(types)}."
+    return Finding(RULE, "warning", message, "For one type, give --gpu-type.")
 
 
 def _in_words(resources: Resources) -> str:
