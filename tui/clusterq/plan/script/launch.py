@@ -140,9 +140,10 @@ def _task(plan: Plan, program: Program) -> str:
     flags = '"${launcher_flags[@]}"' if plan.launch.launcher_flags else ""
     shell = plan.launcher.task_shell(TaskSettings(ranks, gpus, rendezvous_seconds, flags))
 
-    lines = ["set -eu", frozen_code.in_task(plan), agent.in_task(plan)]
+    lines = ["set -eu"]
     if flags:
         lines.append('launcher_flags=("${@:2:$1}")\nshift $(($1 + 1))')
+    lines += [frozen_code.in_task(plan), agent.in_task(plan)]
     if packages_root(plan, program):
         lines.append(INSTALL_AND_USE)
     lines += [shell.setup, supervise(plan, program, shell.command)]

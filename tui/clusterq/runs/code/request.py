@@ -70,6 +70,7 @@ class CodeRequest:
         self.add_place(workdir, python_path, environment_of(plan))
         self.add_shell(f"{runtime.setup or ''}\n{plan.body or ''}", workdir)
         self.add_command(with_interpreter(plan.command), workdir)
+        self.add_command(plan.launch.launcher_flags, workdir)
 
     def add_place(self, workdir: str, python_path: str, environment: Path | None) -> None:
         if not self._is_new("place", workdir, python_path, str(environment)):
