@@ -25,7 +25,7 @@ mkdir -p "$CLUSTERQ_RUN_DIR"
 # In a preemption's grace time Slurm signals only the steps, and takes the script's end for the job's own.
 # So ask it, unless the program is known to have come to its own end.
 clusterq_ending=
-show_job() { SLURM_TIME_FORMAT=%s timeout 20 scontrol show job "$SLURM_JOB_ID" 2> /dev/null; }
+show_job() { SLURM_TIME_FORMAT=%s timeout 20 scontrol show job "${clusterq_task:-$SLURM_JOB_ID}" 2> /dev/null; }
 is_preempted() { [[ $(show_job) =~ JobState=(RUNNING|SIGNALING).*PreemptTime=[0-9] ]]; }
 
 # Slurm forgets a job minutes after it ends; this file does not.
@@ -51,7 +51,7 @@ clusterq_on_exit() {
         # From 24.05 on, Slurm itself requeues a preempted job that ends. Asked too, it would do so twice.
         [[ $clusterq_ending == preempted && $(scontrol --version) != *" 2"[0-3].* ]] &&
             [[ $(scontrol show partition "$SLURM_JOB_PARTITION") =~ PreemptMode=[A-Z,]*REQUEUE ]] ||
-            scontrol requeue "$SLURM_JOB_ID"
+            scontrol requeue "${clusterq_task:-$SLURM_JOB_ID}"
     elif [[ $clusterq_ending == time-limit ]]; then
         echo "clusterq: stopped at the time limit, with all 5 requeues used" >&2
     elif [[ $clusterq_ending == preempted ]]; then
@@ -64,7 +64,7 @@ trap 'clusterq_ending=own; exit 143' TERM
 
 # The request may be changed after the submit. `clusterq resubmit` learns of that from this file.
 clusterq_note_request() {
-    clusterq_request=$(timeout 20 scontrol show job "$SLURM_JOB_ID" 2> /dev/null) || return 0
+    clusterq_request=$(timeout 20 scontrol show job "${clusterq_task:-$SLURM_JOB_ID}" 2> /dev/null) || return 0
     grep -v SubmitLine= <<< "$clusterq_request" > "$CLUSTERQ_RUN_DIR/slurm.txt" || true
 }
 clusterq_note_request
@@ -245,7 +245,7 @@ if step_runs; then
     # Again and again, for ranks that are still starting.
     for ((pause = 2, deadline = SECONDS + left; ; pause *= 2)); do
         step_runs || break
-        scancel --signal=28 "$SLURM_JOB_ID" || true
+        scancel --signal=28 "${clusterq_task:-$SLURM_JOB_ID}" || true
         left=$((deadline - SECONDS))
         ((left > 0)) || break
         timeout $((pause < left ? pause : left)) tail --pid="$step" -f /dev/null &

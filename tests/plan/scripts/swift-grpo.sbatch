@@ -23,7 +23,7 @@ mkdir -p "$CLUSTERQ_RUN_DIR"
 # In a preemption's grace time Slurm signals only the steps, and takes the script's end for the job's own.
 # So ask it, unless the program is known to have come to its own end.
 clusterq_ending=
-show_job() { SLURM_TIME_FORMAT=%s timeout 20 scontrol show job "$SLURM_JOB_ID" 2> /dev/null; }
+show_job() { SLURM_TIME_FORMAT=%s timeout 20 scontrol show job "${clusterq_task:-$SLURM_JOB_ID}" 2> /dev/null; }
 is_preempted() { [[ $(show_job) =~ JobState=(RUNNING|SIGNALING).*PreemptTime=[0-9] ]]; }
 
 # Slurm forgets a job minutes after it ends; this file does not.
@@ -50,7 +50,7 @@ trap 'clusterq_ending=own; exit 143' TERM
 
 # The request may be changed after the submit. `clusterq resubmit` learns of that from this file.
 clusterq_note_request() {
-    clusterq_request=$(timeout 20 scontrol show job "$SLURM_JOB_ID" 2> /dev/null) || return 0
+    clusterq_request=$(timeout 20 scontrol show job "${clusterq_task:-$SLURM_JOB_ID}" 2> /dev/null) || return 0
     grep -v SubmitLine= <<< "$clusterq_request" > "$CLUSTERQ_RUN_DIR/slurm.txt" || true
 }
 clusterq_note_request

@@ -107,6 +107,10 @@ class ClusterqApp(BaseApp):
             jobs.point_at(tracked)
         await self.push_screen(JobScreen(tracked, tab, array))
 
+    async def open_sweep(self, tracked: TrackedJob) -> None:
+        jobs = cast("JobsScreen", await self.go_to("jobs"))
+        jobs.point_at(tracked, unfold=True)
+
     async def open_form(self, partition: PartitionGpus | None = None) -> None:
         launch = cast("LaunchScreen", await self.go_to("launch"))
         launch.begin(partition)

@@ -47,6 +47,10 @@ class BaseApp(TerminalApp):
         """Open a job's screen over the list, whose cursor is then on that job."""
         raise NotImplementedError
 
+    async def open_sweep(self, tracked: TrackedJob) -> None:
+        """Show the list, with the cursor on this run's sweep, unfolded."""
+        raise NotImplementedError
+
     async def open_form(self, partition: PartitionGpus | None = None) -> None:
         """Open the form, ready for what the plan still lacks, and on this partition and GPU type if one is given."""
         raise NotImplementedError

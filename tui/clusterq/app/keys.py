@@ -62,12 +62,15 @@ KEYS = {
     "job.cancel": KeySpec("c", "cancel", "Cancel, after asking"),
     "job.why": _TAB_KEYS["job.why"],
     "job.shell": KeySpec("exclamation_mark", "shell", "Open a shell inside the job"),
+    "jobs.rerun_failed": KeySpec(
+        "F", "rerun failed", "Rerun what failed of a sweep or an array, after asking"
+    ),
     "jobs.select": KeySpec("space", "select", "Select the job, to act on several"),
     "jobs.everyone": KeySpec("a", "all users", "Show everyone's jobs, or only yours"),
     "jobs.sort": KeySpec("o", "order", "Sort by the next column"),
     "jobs.columns": KeySpec("C", "columns", "Choose the columns"),
     "jobs.reverse": KeySpec("O", "", "Reverse the order"),
-    "jobs.fold": KeySpec("z", "", "Unfold or fold an array"),
+    "jobs.fold": KeySpec("z", "", "Unfold or fold an array or a sweep"),
     "jobs.select_all": KeySpec("ctrl+a", "", "Select every job that the filter shows"),
     "jobs.preview": KeySpec("v", "", "Hide or show the details and log below the list"),
     "jobs.clear": KeySpec("escape", "", "Clear the selection, then the filter"),

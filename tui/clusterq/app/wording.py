@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from clusterq.app.jobs.rows import JobRow
 from clusterq.app.widgets.spans import Span
 from clusterq.base.errors import ClusterqError
-from clusterq.base.text import printable
+from clusterq.base.text import params_in_words, printable
 from clusterq.base.units import counted, format_duration
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import TrackedJob
@@ -86,6 +86,8 @@ def task_summary(row: JobRow) -> str:
 
 def ending(row: JobRow) -> str:
     job = row.tracked.job
+    if row.group:
+        return f"Sweep {row.group} ended: {task_summary(row)}."
     if row.tasks:
         return f"Array {job.parent_id} ({job.name}) ended: {task_summary(row)}."
     how = "left the queue" if job.state == "UNKNOWN" else f"ended as {job.state}"
@@ -153,6 +155,7 @@ def job_facts(tracked: TrackedJob, now: float) -> list[tuple[str, object]]:
     stdout, stderr = tracked.log_path(), tracked.log_path("stderr")
     return [
         ("Name", job.name),
+        ("Sweep", run and run.group and f"{params_in_words(run.params)}, of {run.group}"),
         ("State", Text.assemble(state_span(job), "  ", why)),
         ("Size", f"{counted(job.nodes, 'node')}, {counted(job.gpus, 'GPU')} in {job.partition or '?'}"),
         ("Time", format_duration(job.elapsed) + limit),
@@ -164,6 +167,21 @@ def job_facts(tracked: TrackedJob, now: float) -> list[tuple[str, object]]:
         ("Stderr", stderr != stdout and _short_path(stderr, run)),
         # This is last, since it may run to many lines.
         ("Nodes", job.nodelist),
+    ]
+
+
+def sweep_facts(row: JobRow) -> list[tuple[str, object]]:
+    """Return a sweep's states, and the values of each parameter."""
+    lists: dict[str, dict[str, None]] = {}
+    for tracked in row.jobs:
+        for name, value in tracked.run.params.items() if tracked.run else ():
+            lists.setdefault(name, {})[value] = None
+    gpus = sum(tracked.job.gpus for tracked in row.jobs if tracked.job.state == "RUNNING")
+    return [
+        ("Runs", f"{len(row.tasks):,}: {task_summary(row)}"),
+        *((name, ", ".join(values).replace("\n", " ")) for name, values in lists.items()),
+        ("In use", gpus and counted(gpus, "GPU")),
+        ("Shown", f"job {row.tracked.job.id}, {row.params}"),
     ]
 
 

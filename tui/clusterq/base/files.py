@@ -4,7 +4,9 @@ import io
 import json
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from clusterq.base.errors import BadInput, ClusterqError
 
 FORMAT = 1
 MAX_TEXT_BYTES = 1024 * 1024
+
+_SYNCS = ContextVar("syncs", default=True)
 
 
 def read_user_bytes(path: Path, what: str) -> bytes:
@@ -41,6 +45,16 @@ def unicode_encoding(raw: bytes) -> str:
     return json.detect_encoding(raw)
 
 
+@contextmanager
+def without_syncing() -> Iterator[None]:
+    """Let this thread's writes return before they are on the disk. It suits many small files that are all new."""
+    token = _SYNCS.set(False)
+    try:
+        yield
+    finally:
+        _SYNCS.reset(token)
+
+
 def write_atomically(path: Path, content: str | bytes, *, private: bool = False) -> None:
     """Replace a file by a rename. Only its owner can ever read a private one; any other keeps its mode."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
@@ -52,8 +66,9 @@ def write_atomically(path: Path, content: str | bytes, *, private: bool = False)
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
-            # NFS reports a full disk only here.
-            os.fsync(file.fileno())
+            # NFS reports a full disk only here, or else when the file is closed.
+            if _SYNCS.get():
+                os.fsync(file.fileno())
         if keeps_mode:
             # Some network file systems have no modes.
             with suppress(OSError):

@@ -1,6 +1,7 @@
 """Outside text, made safe to show."""
 
 import re
+from collections.abc import Mapping
 
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -8,3 +9,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Return the text as one line that cannot move the cursor or retitle the terminal."""
     return _CONTROL.sub("\ufffd", text)
+
+
+def params_in_words(params: Mapping[str, str]) -> str:
+    """Return a run's parameters on one line, as in lr=1e-4 seed=2."""
+    return " ".join(f"{name}={value}" for name, value in params.items()).replace("\n", "\\n")

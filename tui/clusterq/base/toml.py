@@ -29,6 +29,18 @@ class TooNested(ValueError):
     """The message goes on from the file's name."""
 
 
+class SpelledFloat(float):
+    """A number that remembers how it was written, since a sweep passes 1e-4 on as that."""
+
+    spelling: str
+
+
+def _spelled(text: str) -> SpelledFloat:
+    number = SpelledFloat(text)
+    number.spelling = text
+    return number
+
+
 def parse_toml(text: str) -> dict[str, Any]:
     """Raise ValueError for any text that cannot be used."""
     brackets = dots = tables = 0
@@ -40,4 +52,4 @@ def parse_toml(text: str) -> dict[str, Any]:
             raise TooNested(f"is nested more than {_MOST_LEVELS} levels deep")
         if tables > _MOST_TABLES:
             raise TooNested(f"has more than {_MOST_TABLES} tables and lists")
-    return tomllib.loads(text)
+    return tomllib.loads(text, parse_float=_spelled)

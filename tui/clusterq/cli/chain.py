@@ -15,7 +15,7 @@ from clusterq.cli.options import JobArgument, JsonFlag
 from clusterq.cli.output import err, out, print_findings, print_json, print_table, say, state_text
 
 if TYPE_CHECKING:
-    from clusterq.cli.launch import SubmitOptions
+    from clusterq.cli.options import SubmitOptions
     from clusterq.runs.record import Run
     from clusterq.services.chains.stages import CheckedChain, CheckedStage
     from clusterq.services.job_control import Verb

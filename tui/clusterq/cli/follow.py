@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from clusterq.base.errors import Interrupted
-from clusterq.base.text import printable
+from clusterq.base.text import params_in_words, printable
 from clusterq.base.units import format_duration
 from clusterq.cli.output import err, out, say, state_text
 from clusterq.cli.pipes import reader_has_left
@@ -21,6 +21,7 @@ from clusterq.logs.lines import LogLine
 from clusterq.runs.tracking import Stream, TrackedJob
 from clusterq.services.jobs import tasks_in_words
 from clusterq.services.watch import Tail, Update, watch
+from clusterq.slurm.jobs import JOB_ID
 
 _BOTH: tuple[Stream, ...] = ("stdout", "stderr")
 _UNFINISHED_ROWS = 4
@@ -65,7 +66,7 @@ def follow(
         updates = watch(parts, streams, job_id, whole_lines=not console.is_terminal, tail=tail)
         return stream(updates, job_id, rank, console)
     except KeyboardInterrupt:
-        say(f"Detached; job {job_id} goes on.")
+        say(f"Detached; {_noun(job_id)} {job_id} goes on.")
         say(f"  Come back:  clusterq logs -f {job_id}")
         say(f"  Cancel it:  clusterq cancel {job_id}")
         return None
@@ -78,10 +79,11 @@ def stream(updates: Iterable[Update], job_id: str, rank: int | None, console: Co
             if update.lines:
                 # The log goes above the status line, so that one is wiped first.
                 live.update("", refresh=True)
-                follows_many_tasks = update.tracked.job.task and update.tracked.job.id != job_id
+                is_one_of_many = update.tracked.job.task or (update.tracked.run and update.tracked.run.group)
+                follows_many_tasks = is_one_of_many and update.tracked.job.id != job_id
                 if follows_many_tasks and update.log != last_log:
                     last_log = update.log
-                    say(f"==> {last_log} <==")
+                    say(f"==> {_log_title(update)} <==")
                 print_lines(update.lines, rank, console)
             elif err.is_terminal:
                 live.update(_status(update, rank), refresh=True)
@@ -92,8 +94,24 @@ def stream(updates: Iterable[Update], job_id: str, rank: int | None, console: Co
                     say(headline)
     job, tasks = update.tracked.job, tasks_in_words(update.parts)
     took = f" after {format_duration(job.elapsed)}" if job.elapsed and not tasks else ""
-    err.print(Text.assemble(f"Job {job_id} ended as ", state_text(job.state), f"{took}. {tasks}".rstrip()))
+    err.print(
+        Text.assemble(
+            f"{_noun(job_id).title()} {job_id} ended as ", state_text(job.state), f"{took}. {tasks}".rstrip()
+        )
+    )
     return update.parts
+
+
+def _noun(job_id: str) -> str:
+    return "job" if JOB_ID.fullmatch(job_id) else "sweep"
+
+
+def _log_title(update: Update) -> str:
+    """Return the log's path or, for a run of a sweep, its id and parameters."""
+    for part in update.parts if update.tracked.run and update.tracked.run.group else ():
+        if part.run and update.log in (part.log_path(), part.log_path("stderr")):
+            return f"{part.job.id} {params_in_words(part.run.params)}"
+    return str(update.log)
 
 
 def exit_with_outcome(ended: list[TrackedJob] | None) -> None:
@@ -115,7 +133,10 @@ def _headline(update: Update) -> Text:
     if job.reason == "DependencyNeverSatisfied":
         where += ", and will never start"
     outage = f" {update.slurm_error} Still following the log." if update.slurm_error else ""
-    return Text.assemble(f"Job {job.id} is ", state_text(job.state), printable(f"{where}.{outage}"))
+    runs = (
+        f" {tasks_in_words(update.parts)}".rstrip() if update.tracked.run and update.tracked.run.group else ""
+    )
+    return Text.assemble(f"Job {job.id} is ", state_text(job.state), printable(f"{where}.{runs}{outage}"))
 
 
 def _status(update: Update, rank: int | None) -> RenderableType:

@@ -1,12 +1,15 @@
 """`jobs`."""
 
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.text import Text
 
+from clusterq.base.text import params_in_words
 from clusterq.base.units import format_duration
+from clusterq.cli import completion
 from clusterq.cli.options import JsonFlag
 from clusterq.cli.output import (
     print_json,
@@ -17,13 +20,24 @@ from clusterq.cli.output import (
 )
 
 if TYPE_CHECKING:
+    from clusterq.runs.tracking import TrackedJob
     from clusterq.services.vitals import Vitals
     from clusterq.slurm.jobs import Job
 
 _HEADINGS = (*"JOB NAME USER STATE PARTITION NODES GPUS TIME SUBMITTED".split(), "WHERE OR WHY")
+_MOST_RUNS_LISTED = 20
 
 
 def jobs(
+    reference: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[GROUP|JOB]",
+            help="Only the runs of this sweep, or the tasks of this array.",
+            show_default=False,
+            autocompletion=completion.job_ids,
+        ),
+    ] = None,
     everyone: Annotated[
         bool, typer.Option("--all", help="Everyone's jobs in the queue, not only yours.")
     ] = False,
@@ -38,22 +52,59 @@ def jobs(
     Example: clusterq jobs --days 30
     """
     from clusterq.services import vitals
-    from clusterq.services.jobs import as_json, list_and_record
+    from clusterq.services.jobs import as_json, find_and_record, list_and_record
     from clusterq.slurm.jobs import current_user
 
-    found = list_and_record(
-        everyone=everyone,
-        days=None if active else days,
-        on_damaged=lambda error: print_problem("warning", error.cause, error.fix),
-    )
+    if reference:
+        found = [item for item in find_and_record(reference) if not (active and item.job.has_ended)]
+        found.sort(key=lambda item: (item.run.position if item.run else 0, len(item.job.id), item.job.id))
+    else:
+        found = list_and_record(
+            everyone=everyone,
+            days=None if active else days,
+            on_damaged=lambda error: print_problem("warning", error.cause, error.fix),
+        )
     read = vitals.read_running(found, current_user())
     if json_output:
         print_json([as_json(tracked) | vitals.as_json(read.get(tracked.job)) for tracked in found])
     elif not found:
         say("No jobs. Start one with `clusterq submit`.")
     else:
-        print_table(_HEADINGS, (_row(tracked.job) for tracked in found))
+        folded = {} if reference else _large_sweeps(found)
+        print_table(_HEADINGS, _rows(found, folded))
+        for group, runs in folded.items():
+            say(f"`clusterq jobs {group}` lists its {len(runs):,} runs.")
         _print_vitals(read)
+
+
+def _large_sweeps(found: "list[TrackedJob]") -> "dict[str, list[TrackedJob]]":
+    """Return the latest attempt of each run of the sweeps that would fill the screen, by sweep."""
+    attempts = [(item.run, item) for item in found if item.run and item.run.group]
+    latest: dict[str, dict[int, TrackedJob]] = {}
+    for run, item in sorted(attempts, key=lambda attempt: attempt[0].created):
+        latest.setdefault(run.group, {})[run.position] = item
+    return {group: list(runs.values()) for group, runs in latest.items() if len(runs) > _MOST_RUNS_LISTED}
+
+
+def _rows(
+    found: "list[TrackedJob]", folded: "dict[str, list[TrackedJob]]"
+) -> Iterator[tuple[str | Text, ...]]:
+    from clusterq.services.jobs import tasks_in_words
+
+    listed = set()
+    for tracked in found:
+        run, row = tracked.run, _row(tracked.job)
+        if not run or not run.group:
+            yield row
+        elif run.group not in folded:
+            yield *row[:-1], f"{row[-1]} [{run.group} {params_in_words(run.params)}]".lstrip()
+        elif run.group not in listed:
+            listed.add(run.group)
+            runs = folded[run.group]
+            foremost = min(
+                runs, key=lambda item: (item.job.has_ended, item.job.state in ("PENDING", "COMPLETED"))
+            )
+            yield run.group, *_row(foremost.job)[1:-1], tasks_in_words(runs)
 
 
 def _print_vitals(read: "dict[Job, Vitals]") -> None:

@@ -3,30 +3,22 @@
 import shlex
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
 
 from clusterq.base.findings import Finding, errors_in
+from clusterq.cli.options import SubmitOptions
 from clusterq.cli.output import err, out, print_findings, print_findings_in, print_json, say
+from clusterq.cli.sweep import launch_sweep
 
 if TYPE_CHECKING:
     from clusterq.plan.profile import Profile
     from clusterq.runs.record import Run
     from clusterq.services.job_replace import Replacement
     from clusterq.services.planning import Planner
-
-
-@dataclass(frozen=True)
-class SubmitOptions:
-    """The flags that say how to submit, as opposed to what."""
-
-    dry_run: bool
-    force: bool
-    follow: bool
-    json_output: bool
 
 
 def launch_plan(
@@ -40,6 +32,11 @@ def launch_plan(
     checked = planner.check(
         values, thorough=options.force or options.dry_run, needs_slurm=not options.dry_run
     )
+    if sweep := checked.sweep:
+        from clusterq.services.sweeps.submitting import submit_sweep
+
+        launch_sweep(checked, lambda: (submit_sweep(sweep, planner.snapshot), []), options)
+        return
     print_findings(checked.findings)
 
     def submit() -> "Run":
@@ -115,6 +112,9 @@ def _announce(run: "Run", result: dict[str, Any], options: SubmitOptions) -> Non
     console = err if stdout_is_taken else out
     console.print(f"Submitted job {run.job_id}", soft_wrap=True)
     say(f"Run directory: {run.folder}")
+    if run.group:
+        say(f"It takes the old run's place in the sweep {run.group}.")
+        result = result | {"group": run.group, "params": run.params}
     if export_dir := export_dir_of(run):
         say(f"Export folder: {export_dir}")
         result = result | {"export_dir": str(export_dir)}

@@ -42,7 +42,7 @@ def logs(
     """
     from clusterq.cli import follow as following
     from clusterq.runs.lookup import id_meant, require_known_state
-    from clusterq.services.jobs import find_and_record
+    from clusterq.services.jobs import find_and_record, group_meant
     from clusterq.services.watch import Tail
 
     last = None if tail is None else Tail(tail, rank)
@@ -54,7 +54,13 @@ def logs(
             require_known_state(parts)
             _warn_of_other_jobs_lines(parts[0], stream)
             streams: tuple[Stream, ...] = ("stderr",) if stderr else ("stdout", "stderr")
-            ended = following.follow(parts, id_meant(job, parts[0]), rank=rank, streams=streams, tail=last)
+            ended = following.follow(
+                parts,
+                group_meant(job, parts) or id_meant(job, parts[0]),
+                rank=rank,
+                streams=streams,
+                tail=last,
+            )
             following.exit_with_outcome(ended)
         else:
             _print_log(parts, stream, rank, last)

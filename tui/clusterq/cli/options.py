@@ -1,5 +1,6 @@
 """Arguments and options that several commands take."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -46,3 +47,13 @@ SiteOption = Annotated[
         autocompletion=completion.sites,
     ),
 ]
+
+
+@dataclass(frozen=True)
+class SubmitOptions:
+    """The flags that say how to submit, as opposed to what."""
+
+    dry_run: bool
+    force: bool
+    follow: bool
+    json_output: bool

@@ -63,7 +63,9 @@ def state_text(state: str) -> Text:
     return Text(state, STATE_STYLES.get(state, "red"))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str | Text]], console: Console = out
+) -> None:
     """Print columns that are never wrapped or cut, so that grep and awk work, and 50,000 rows are quick."""
     table: list[Sequence[str | Text]] = [[Text(heading, "bold") for heading in headings], *rows]
     plain = []
@@ -76,10 +78,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -
             padding = " " * (width + 2 - cell_len(text))
             cells.append(text + padding)
         cells[-1] = texts[-1]
-        if out.is_terminal:
+        if console.is_terminal:
             styles = []
             for cell in row:
                 styles.append(cell.style if isinstance(cell, Text) else "")
-            out.print(Text.assemble(*zip(cells, styles, strict=True)), soft_wrap=True)
+            console.print(Text.assemble(*zip(cells, styles, strict=True)), soft_wrap=True)
         else:
-            sys.stdout.write("".join(cells).rstrip() + "\n")
+            console.file.write("".join(cells).rstrip() + "\n")

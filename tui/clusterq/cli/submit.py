@@ -7,10 +7,20 @@ import typer
 
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding
-from clusterq.cli.launch import SubmitOptions, launch_plan, launch_script
-from clusterq.cli.options import ArgOption, DropArgOption, JobArgument, JsonFlag, SiteOption, TemplateOption
+from clusterq.cli.launch import launch_plan, launch_script
+from clusterq.cli.options import (
+    ArgOption,
+    DropArgOption,
+    JobArgument,
+    JsonFlag,
+    SiteOption,
+    SubmitOptions,
+    TemplateOption,
+)
 from clusterq.cli.output import print_findings
 from clusterq.cli.plan_flags import with_plan_flags
+from clusterq.cli.resubmit_sweep import resubmit_sweep
+from clusterq.cli.sweep import MaxRunningOption, SweepOption, WhichRunsFlag, sweep_values
 
 PlanOrScriptArgument = Annotated[
     Path | None, typer.Argument(metavar="FILE", help="A plan, or an sbatch script.", show_default=False)
@@ -38,6 +48,8 @@ def submit(
     plan_file: PlanOrScriptArgument = None,
     template: TemplateOption = None,
     from_job: FromOption = None,
+    sweep: SweepOption = None,
+    max_running: MaxRunningOption = None,
     site: SiteOption = None,
     dry_run: DryRunFlag = False,
     force: ForceFlag = False,
@@ -55,6 +67,8 @@ def submit(
     from clusterq.services.planning import Planner, starting_values
 
     options = SubmitOptions(dry_run, force, follow, json_output)
+    swept = sweep_values(sweep, max_running)
+    flags = stack(flags, swept)
     if not plan_file or not is_script(plan_file):
         values = starting_values(plan_file, template)
         if has_stages(values) and from_job:
@@ -73,6 +87,11 @@ def submit(
             if "after" in handed:
                 flags["after"] = [*flags.get("after", []), *handed["after"]]
         launch_plan(Planner(load_profile(site)), stack(values, flags), options)
+    elif swept:
+        raise BadInput(
+            "A script is submitted unchanged, so it has no placeholders to sweep.",
+            f"Make it a plan with `clusterq import {plan_file} > plan.toml`, put {{NAME}} in that, and sweep it.",
+        )
     elif template or from_job:
         raise BadInput(
             "A script is submitted unchanged, so it takes no --template or --from.", "Give one or the other."
@@ -88,6 +107,9 @@ def resubmit(
     arg: ArgOption = None,
     drop_arg: DropArgOption = None,
     replace: ReplaceFlag = False,
+    only_failed: WhichRunsFlag = None,
+    sweep: SweepOption = None,
+    max_running: MaxRunningOption = None,
     site: SiteOption = None,
     dry_run: DryRunFlag = False,
     force: ForceFlag = False,
@@ -96,14 +118,17 @@ def resubmit(
 ) -> None:
     """Run a job again, with changes. A quantization goes on from its last save; 12_3 reruns one task.
 
+    Of a sweep, the runs that did not complete run again.
+
     Example: clusterq resubmit last -t 8h --exclude node17 -- --lr 1e-4
     """
     from clusterq.plan.merge import stack
     from clusterq.runs.lookup import id_meant
     from clusterq.services.arguments import take_changes, with_changes
     from clusterq.services.job_replace import Replacement, second_copy
-    from clusterq.services.jobs import find_and_record
+    from clusterq.services.jobs import find_and_record, group_meant
     from clusterq.services.planning import only_tasks_of, rerun
+    from clusterq.services.sweeps.rerun import failed_tasks
 
     changes = take_changes(flags, arg, drop_arg)
     parts = find_and_record(job)
@@ -114,17 +139,28 @@ def resubmit(
             f"Job {job} was not submitted by clusterq, or its run directory is gone.",
             "Turn its script into a plan with `clusterq import`.",
         )
-    job_id = id_meant(job, tracked)
+    options = SubmitOptions(dry_run, force, follow, json_output)
+    flags = stack(flags, sweep_values(sweep, max_running))
+    if sweep and replace:
+        raise BadInput(
+            "A new sweep replaces no job.", "Leave out --replace, and cancel the old job yourself."
+        )
+    is_whole_sweep = bool(group_meant(job, parts))
+    if is_whole_sweep or (run.group and (parts[1:] or only_failed)):
+        only_failed = is_whole_sweep if only_failed is None else only_failed
+        resubmit_sweep(parts, flags, changes, site, options, only_failed=only_failed, replaces=replace)
+        return
+    job_id = failed_tasks(parts) if only_failed else id_meant(job, tracked)
     replacement = Replacement.of(run, job_id) if replace else None
     inherited = replacement.inherited_values() if replacement else {}
     planner, values, notes = rerun(run, stack(only_tasks_of(job_id, run), inherited, flags), site)
     values, changed = with_changes(values, changes)
     notes += changed
-    if not replace:
+    if not replace and not sweep:
         array = values.get("resources", {}).get("array") or ""
         if copy := second_copy(parts, array):
             notes.append(
                 Finding("second-copy", "warning", copy, "With --replace, the new job takes its place.")
             )
     print_findings(notes)
-    launch_plan(planner, values, SubmitOptions(dry_run, force, follow, json_output), replacement)
+    launch_plan(planner, values, options, replacement)

@@ -1,5 +1,7 @@
 """Plans and profiles as TOML, and validation errors in plain words."""
 
+import pickle
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -96,7 +98,18 @@ def plan_values(plan: Plan) -> Values:
 
 
 def to_toml(values: Values) -> str:
-    return tomlkit.dumps(_laid_out({"format": FORMAT, **values}))
+    plain = {key: value for key, value in values.items() if not isinstance(value, dict)}
+    parts = [tomlkit.dumps(_laid_out({"format": FORMAT, **plain}))]
+    for name, table in values.items():
+        if name not in plain:
+            parts.append(_table_as_toml(name, pickle.dumps(table)))
+    return "\n".join(parts)
+
+
+@lru_cache(64)
+def _table_as_toml(name: str, pickled: bytes) -> str:
+    """Return one table. tomlkit takes milliseconds for it, and a sweep's thousand plans have most in common."""
+    return tomlkit.dumps({name: _laid_out(pickle.loads(pickled))})
 
 
 def _laid_out(value: Any) -> Any:

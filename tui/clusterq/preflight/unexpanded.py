@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -27,12 +27,14 @@ _CODE_OPTION = re.compile(r"-[a-zA-Z]*[ceE]")
 _READS_DOLLARS = ("awk", "gawk", "jq", "sed", "make", "ssh", "parallel", "watch", "envsubst")
 
 
-def check_variables(plan: Plan) -> Iterator[Finding]:
+def check_variables(plan: Plan, literal: Collection[str] = ()) -> Iterator[Finding]:
     texts = [(key, text) for key, text in texts_in(plan_values(plan)) if key not in _NOT_READ]
     texts += [("command", word) for word in _plain_words(plan.command)]
     reported = set()
     for key, text in texts:
         for match in islice(_REFERENCE.finditer(text), _MAX_REFERENCES):
+            if any(match[0] in value for value in literal):
+                continue
             # Defaults repeat a path that the user gave once.
             if match[0] not in reported and _was_meant(match, plan):
                 reported.add(match[0])

@@ -1,7 +1,7 @@
 """Checks of a plan's text: what was left unfilled, and settings that fight the launch."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from clusterq.base.findings import Finding
 from clusterq.plan.model import Plan
@@ -30,11 +30,11 @@ _OWN_DIRECTIVES = {
 }
 
 
-def check_placeholders(plan: Plan) -> Iterator[Finding]:
+def check_placeholders(plan: Plan, literal: Collection[str] = ()) -> Iterator[Finding]:
     for key, text in texts_in({**plan_values(plan), "description": None}):
         pattern = _TEMPLATE_MARK if key.startswith(_FREE_TEXT) else _PLACEHOLDER
         match = pattern.search(text)
-        if not match:
+        if not match or any(match[0] in value for value in literal):
             continue
         fix = f"Give it with --set {key}=VALUE."
         if key == "command":

@@ -16,6 +16,7 @@ from typing import Any
 
 from clusterq.base.errors import ClusterqError, Interrupted
 from clusterq.runs.store import discard
+from clusterq.slurm.commands import SlurmRefused
 from clusterq.slurm.jobs import control, current_user, list_jobs
 
 _IDS_PER_CALL = 500
@@ -95,12 +96,21 @@ def _on_signals(handler: Any) -> Iterator[None]:
 
 def _release(submits: Submits) -> None:
     ids = [job_id for script, job_id in submits.job_ids.items() if job_id and script not in submits.stay_held]
-    for start in range(0, len(ids), _IDS_PER_CALL):
-        try:
-            control("release", ids[start : start + _IDS_PER_CALL])
-        except ClusterqError as error:
-            cause = f"All the jobs were submitted, but they are still held. {error.cause}"
-            raise type(error)(cause, f"Start them with: clusterq release {_listed(ids[start:])}") from error
+    try:
+        for start in range(0, len(ids), _IDS_PER_CALL):
+            _release_some(ids[start : start + _IDS_PER_CALL])
+    except ClusterqError as error:
+        cause = f"All the jobs were submitted, but they may still be held. {error.cause}"
+        raise type(error)(cause, f"Start them with: clusterq release {_listed(ids)}") from error
+
+
+def _release_some(ids: list[str]) -> None:
+    try:
+        control("release", ids)
+    except SlurmRefused:
+        # Slurm also complains of a job that it has released, if its nodes are down or the like.
+        if any(job.is_held and job.parent_id in ids for job in list_jobs(user=current_user())):
+            raise
 
 
 def _take_back(submits: Submits, reason: BaseException) -> None:

@@ -8,6 +8,9 @@ from clusterq.runs.record import Run
 from clusterq.runs.tracking import TrackedJob
 from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.jobs import Job, parent_id_of
+from clusterq_ptq.spec import run_files
+
+NEVER_STARTED = "never started"
 
 
 class SweepArrays:
@@ -49,7 +52,6 @@ class SweepArrays:
             return on_file
         if rest := self._rest.get(run.script):
             return on_file._replace(job=job._replace(state=rest.state, ended=rest.ended))
-        log = on_file.log_path()
-        if log.is_relative_to(run.folder) and not os.path.lexists(log):
-            return on_file._replace(job=job._replace(state="CANCELLED", reason="never started"))
+        if not any(map(os.path.lexists, (run.folder / run_files.SLURM_RECORD, on_file.log_path()))):
+            return on_file._replace(job=job._replace(state="CANCELLED", reason=NEVER_STARTED))
         return on_file

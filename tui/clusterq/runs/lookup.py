@@ -104,7 +104,7 @@ def require_known_state(parts: list[TrackedJob]) -> None:
 def id_meant(reference: str, found: TrackedJob) -> str:
     """Return what a reference stands for, as Slurm's commands take it: the whole job, or some of an array's tasks."""
     if not JOB_ID.fullmatch(reference):
-        return found.job.id if found.run and found.run.task else found.job.parent_id
+        return found.whole_id
     if parent_id_of(reference) == found.job.parent_id:
         return reference
     return found.job.id

@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from clusterq.base.errors import ClusterqError
@@ -27,11 +27,16 @@ def _label(job_name: str) -> str:
     return re.sub(r"[^\w.-]+", "_", job_name, flags=re.ASCII)[:40]
 
 
-@contextmanager
-def run_folder(runs_dir: Path | None, job_name: str) -> Iterator[Path]:
-    """Make a private folder and its link in the index. Both are removed again if it cannot be filled."""
+def run_folder(runs_dir: Path | None, job_name: str, group_tag: str = "") -> AbstractContextManager[Path]:
+    """Make a folder with a new name. That of a sweep's run has the group's tag, by which the group finds it."""
     parent = (runs_dir or default_runs_dir()).absolute()
-    folder = parent / f"{_stamp(time.time())}-{_label(job_name)}-{os.urandom(3).hex()}"
+    own = ".".join(filter(None, [group_tag, os.urandom(3).hex()]))
+    return folder_at(parent / f"{_stamp(time.time())}-{_label(job_name)}-{own}")
+
+
+@contextmanager
+def folder_at(folder: Path) -> Iterator[Path]:
+    """Make a private folder and its link in the index. Both are removed again if it cannot be filled."""
     try:
         # It will hold the user's script, variables and logs, and any of those may hold a key.
         folder.mkdir(mode=0o700, parents=True)

@@ -10,6 +10,7 @@ from clusterq.base.errors import ClusterqError, Interrupted, SlurmUnreachable
 from clusterq.base.files import write_atomically
 from clusterq.plan.draft import Draft
 from clusterq.plan.launchers.base import HELPER_PACKAGE
+from clusterq.plan.model import Plan
 from clusterq.plan.paths import absolute_log
 from clusterq.plan.payload import AGENT_PACKAGE, PACKAGE
 from clusterq.plan.script.packages import needs_payload
@@ -18,6 +19,7 @@ from clusterq.runs.all_or_none import current_submits
 from clusterq.runs.chain_links import join_chain
 from clusterq.runs.changes_in_slurm import record_submit
 from clusterq.runs.code.snapshot import Snapshot
+from clusterq.runs.group import Member, tag_of
 from clusterq.runs.payload_copy import copy_package
 from clusterq.runs.record import Run
 from clusterq.runs.store import discard, run_folder
@@ -34,53 +36,95 @@ def submit_draft(
     estimated_memory_bytes: int | None = None,
     sbatch_options: Sequence[str] = (),
     snapshot: Snapshot | None = None,
+    *,
+    member: Member | None = None,
+    behind: Sequence[str] = (),
 ) -> Run:
-    """Submit a plan. `sbatch_options` concern this submit alone, and are not stored in the plan."""
-    plan, resources, cluster = draft.plan, draft.plan.resources, cluster_name()
-    with run_folder(draft.profile.runs_dir, plan.name or "job") as folder:
-        write_atomically(folder / run_files.PLAN, to_toml(plan.model_dump(exclude_none=True)), private=True)
-        write_atomically(folder / run_files.SCRIPT, draft.script, private=True)
-        if needs_payload(plan, draft.program):
-            copy_package(PACKAGE, folder)
-        if plan.launch.agent:
-            copy_package(AGENT_PACKAGE, folder)
-        if plan.launcher.has_helper:
-            copy_package(HELPER_PACKAGE, folder)
-        (snapshot or Snapshot()).give_to(folder, draft)
-        # Slurm expands %a to the task's number, and %% to a percent sign.
-        log_dir = str(folder).replace("%", "%%")
-        task = "%a" if resources.array else ""
-        workdir = plan.launch.workdir or str(Path.cwd())
-        stdout = resources.output or f"{log_dir}/{run_files.stdout_log(task)}"
-        stderr = resources.error or ""
-        if plan.launch.separate_stderr and not stderr:
-            stderr = f"{log_dir}/{run_files.stderr_log(task)}"
-        run = Run(
-            folder=folder,
-            name=plan.name or "job",
-            created=time.time(),
-            cluster=cluster,
-            user=current_user(),
-            workload=plan.workload,
-            script=str(folder / run_files.SCRIPT),
-            workdir=workdir,
-            stdout=absolute_log(stdout, workdir),
-            stderr=absolute_log(stderr, workdir) if stderr else "",
-            partition=resources.partition or "",
-            nodes=resources.nodes,
-            gpus=resources.nodes * (resources.gpus_per_node or 0),
-            array=resources.array or "",
-            defaulted=draft.defaulted,
-            estimated_memory_bytes=estimated_memory_bytes,
-        )
-        make_log_folders(run)
-        join_chain(folder, draft.links)
+    """Submit a plan, to start once the jobs of `behind` have ended.
+
+    Those and `sbatch_options` concern this submit alone, and are not stored in the plan.
+    """
+    tag = tag_of(member.group) if member else ""
+    with run_folder(draft.profile.runs_dir, draft.plan.name or "job", tag) as folder:
+        copy_payload(draft, folder)
+        run = fill_run_folder(folder, draft, estimated_memory_bytes, snapshot or Snapshot(), member)
         run.save()
+    options = options_for(run, draft, sbatch_options, behind)
+    return submit_run(run, [*options, run.script, str(folder)], sbatch.isolated_environ() | draft.secrets)
+
+
+def copy_payload(draft: Draft, folder: Path) -> None:
+    if needs_payload(draft.plan, draft.program):
+        copy_package(PACKAGE, folder)
+    if draft.plan.launch.agent:
+        copy_package(AGENT_PACKAGE, folder)
+    if draft.plan.launcher.has_helper:
+        copy_package(HELPER_PACKAGE, folder)
+
+
+def fill_run_folder(
+    folder: Path, draft: Draft, estimated_memory_bytes: int | None, snapshot: Snapshot, member: Member | None
+) -> Run:
+    """Write the plan, the script and the code. Return the run, which is still to be saved."""
+    plan, resources = draft.plan, draft.plan.resources
+    write_atomically(folder / run_files.PLAN, to_toml(plan.model_dump(exclude_none=True)), private=True)
+    write_atomically(folder / run_files.SCRIPT, draft.script, private=True)
+    snapshot.give_to(folder, draft)
+    # Slurm expands %% to a percent sign.
+    stdout, stderr = log_patterns(plan, str(folder).replace("%", "%%"))
+    run = Run(
+        folder=folder,
+        name=plan.name or "job",
+        created=time.time(),
+        cluster=cluster_name(),
+        user=current_user(),
+        workload=plan.workload,
+        script=str(folder / run_files.SCRIPT),
+        workdir=_workdir(plan),
+        stdout=stdout,
+        stderr=stderr,
+        partition=resources.partition or "",
+        nodes=resources.nodes,
+        gpus=resources.nodes * (resources.gpus_per_node or 0),
+        array=resources.array or "",
+        defaulted=draft.defaulted,
+        estimated_memory_bytes=estimated_memory_bytes,
+        **(member._asdict() if member else {}),
+    )
+    make_log_folders(run)
+    join_chain(folder, draft.links)
+    return run
+
+
+def _workdir(plan: Plan) -> str:
+    return plan.launch.workdir or str(Path.cwd())
+
+
+def log_patterns(plan: Plan, log_dir: str) -> tuple[str, str]:
+    """Return sbatch's patterns for stdout and, if it has a file, stderr. `log_dir` is one for the run directory."""
+    resources, workdir = plan.resources, _workdir(plan)
+    # Slurm expands %a to the task's number.
+    task = "%a" if resources.array else ""
+    stdout = resources.output or f"{log_dir}/{run_files.stdout_log(task)}"
+    stderr = resources.error or ""
+    if plan.launch.separate_stderr and not stderr:
+        stderr = f"{log_dir}/{run_files.stderr_log(task)}"
+    return absolute_log(stdout, workdir), absolute_log(stderr, workdir) if stderr else ""
+
+
+def options_for(run: Run, draft: Draft, sbatch_options: Sequence[str], behind: Sequence[str]) -> list[str]:
+    """Return what stands on sbatch's command line, over the script's directives."""
     options = [f"--chdir={run.workdir}", f"--output={run.stdout}"]
     if run.stderr:
         options.append(f"--error={run.stderr}")
-    options += draft.links.with_waits([*sbatch_options], plan.resources.own_dependency)
-    return submit_run(run, [*options, run.script, str(folder)], sbatch.isolated_environ() | draft.secrets)
+    options += draft.links.with_waits([*sbatch_options], draft.plan.resources.own_dependency)
+    if behind:
+        given = [option.partition("=")[2] for option in options if option.startswith("--dependency=")]
+        own = given[-1] if given else draft.plan.resources.dependency or ""
+        # Slurm cannot mix alternatives with other terms. The jobs ahead have waited for those already.
+        terms = [] if "?" in own or not own else [own]
+        options.append(f"--dependency={','.join([*terms, ':'.join(['afterany', *behind])])}")
+    return options
 
 
 def send(

@@ -38,6 +38,11 @@ class TrackedJob(NamedTuple):
         """Return what to call it in a command that the user is to paste."""
         return self.job.id if self.has_its_id or not self.run else str(self.run.folder)
 
+    @property
+    def whole_id(self) -> str:
+        """Return the id of all that its run submitted: a whole array, unless it is one run of a sweep's."""
+        return self.job.id if self.run and self.run.task else self.job.parent_id
+
     def log_path(self, stream: Stream = "stdout") -> Path:
         return find_log(self._log_pattern(stream), self.job)
 

@@ -66,7 +66,7 @@ def advice_line(tracked: TrackedJob, advice: Remedy) -> str:
     flags = [f"--{_FLAGS[key]}={value}" for key, value in advice.changes.items()]
     if not tracked.run.plan_path.exists():
         return shlex.join(["clusterq", "submit", tracked.run.script, *flags])
-    named = tracked.job.parent_id if tracked.has_its_id else tracked.reference
+    named = tracked.whole_id if tracked.has_its_id else tracked.reference
     return shlex.join(["clusterq", "resubmit", named, *flags])
 
 

@@ -7,15 +7,16 @@ the two. The command line calls `act_on`, which first looks up what the user typ
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError
-from clusterq.base.units import number_ranges
+from clusterq.base.units import counted, number_ranges
 from clusterq.runs.changes_in_slurm import record_changes
-from clusterq.runs.lookup import RunIndex, id_meant, refresh, require_known_state
+from clusterq.runs.lookup import RunIndex, id_meant, refresh, require_known_state, track_group
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob
-from clusterq.services.jobs import find_and_record
+from clusterq.services.jobs import find_and_record, group_meant
 from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.commands import SlurmRefused
 from clusterq.slurm.jobs import Job, control
@@ -98,13 +99,34 @@ def _ids_to_send(verb: Verb, jobs: list[Job]) -> list[str]:
         # One component alone is left for Slurm to refuse, so that it never takes the others with it.
         means_whole = {f"{job.parent_id}+0", f"{job.parent_id}+1"} <= ids
         to_send.append(job.parent_id if is_all_or_nothing and means_whole else job.id)
-    return list(dict.fromkeys(to_send))
+    to_send = list(dict.fromkeys(to_send))
+    return to_send if verb == "requeue" else _with_tasks_together(to_send)
+
+
+def _with_tasks_together(ids: list[str]) -> list[str]:
+    """Return one id for the tasks of an array that follow one another. Slurm takes each id as a request."""
+    together = []
+    for (parent_id, is_task), alike in groupby(
+        ids, lambda each: (each.partition("_")[0], _is_one_task(each))
+    ):
+        own = list(alike)
+        if is_task and own[1:]:
+            together.append(f"{parent_id}_[{number_ranges(int(each.partition('_')[2]) for each in own)}]")
+        else:
+            together += own
+    return together
+
+
+def _is_one_task(job_id: str) -> bool:
+    return job_id.partition("_")[2].isdecimal()
 
 
 def act_on(verb: Verb, reference: str, index: RunIndex | None = None) -> ControlResult:
     """Apply a verb to a job id or a run directory. Of an array, it takes the tasks that it makes sense for."""
     parts = find_and_record(reference, index)
     require_known_state(parts)
+    if group_id := group_meant(reference, parts):
+        return _act_on_sweep(verb, group_id)
     first, job_id = parts[0], id_meant(reference, parts[0])
     jobs = _eligible(verb, parts)
     if not jobs:
@@ -123,6 +145,27 @@ def act_on(verb: Verb, reference: str, index: RunIndex | None = None) -> Control
     if verb in ("cancel", "requeue"):
         record_change(first, job_id)
     return ControlResult(job_id, True, f"{RULES[verb].done} job {done_to}", parts)
+
+
+def _act_on_sweep(verb: Verb, group_id: str) -> ControlResult:
+    """Apply a verb to the runs that it makes sense for. An earlier attempt that still runs counts too."""
+    parts = track_group(group_id, every_attempt=verb != "requeue")
+    jobs = _eligible(verb, parts)
+    if not jobs and verb in ("cancel", "release"):
+        return ControlResult(group_id, False, f"Sweep {group_id} has no run to {verb}.")
+    if not jobs:
+        raise BadInput(f"Sweep {group_id} has no run to {verb}.", f"That takes {RULES[verb].applies_to}.")
+    if verb == "cancel":
+        # One id for an array takes all of its tasks at the same moment. The later ones may wait for the earlier.
+        arrays = sorted({job.parent_id for job in jobs}, key=int, reverse=True)
+        apply(verb, [jobs[0]._replace(id=array) for array in arrays])
+    else:
+        apply(verb, jobs)
+    if verb in ("cancel", "requeue"):
+        record_change(parts[0], group_id)
+    return ControlResult(
+        group_id, True, f"{RULES[verb].done} {counted(len(jobs), 'run')} of sweep {group_id}"
+    )
 
 
 def _named_together(parts: list[Job]) -> str:

@@ -87,6 +87,10 @@ class Replacement:
         """Look the job up anew, by its run, so that it is neither stale nor another with the same id."""
         parts = find_and_record(str(run.folder))
         require_known_state(parts)
+        if run.task:
+            # A sweep's run is one task, whatever id it was named by. Its array's other tasks stay.
+            array = find_and_record(parts[0].job.parent_id) if parts[0].has_its_id else []
+            return cls([*parts, *(part for part in array if part.job.task != run.task)], {int(run.task)})
         return cls(parts, task_numbers(job_id.partition("_")[2]))
 
     @property

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from clusterq.base.errors import BadInput, ClusterqError
+from clusterq.runs.group import find_group
 from clusterq.runs.listing import list_tracked
 from clusterq.runs.lookup import RunIndex, find_parts, require_known_state
+from clusterq.runs.names import resolved
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.report import StoredReport
 from clusterq.runs.tracking import TrackedJob
@@ -25,6 +27,8 @@ def as_json(tracked: TrackedJob) -> dict[str, Any]:
         **{key: getattr(tracked.job, key) for key in _JSON_FIELDS},
         "run_dir": str(tracked.run.folder) if tracked.run else None,
         "log": str(tracked.log_path()),
+        "group": (tracked.run and tracked.run.group) or None,
+        "params": tracked.run.params if tracked.run else {},
     }
 
 
@@ -65,13 +69,28 @@ def find_and_record(reference: str, index: RunIndex | None = None) -> list[Track
 
 
 def tasks_in_words(parts: list[TrackedJob]) -> str:
-    """Return a sentence on an array's tasks, or nothing for any other job."""
+    """Return a sentence on an array's tasks or a sweep's runs, or nothing for any other job."""
     states = Counter[str]()
+    is_sweep = bool(parts[0].run and parts[0].run.group)
     for part in parts:
-        if part.job.task:
+        if part.job.task or is_sweep:
             states[part.job.state] += task_count(part.job.id)
     counts = ", ".join(f"{count} {state}" for state, count in states.items())
-    return f"Of its {states.total()} tasks: {counts}." if states.total() > 1 else ""
+    return (
+        f"Of its {states.total()} {'runs' if is_sweep else 'tasks'}: {counts}." if states.total() > 1 else ""
+    )
+
+
+def group_of_all(parts: list[TrackedJob]) -> str:
+    """Return the sweep's id if these are several jobs of one sweep, for which no id of Slurm's stands."""
+    runs = [part.run for part in parts if part.run and part.run.group]
+    return runs[0].group if len({run.submission for run in runs}) > 1 else ""
+
+
+def group_meant(reference: str, parts: list[TrackedJob]) -> str:
+    """Return the sweep's id if the reference means a whole sweep, and not one of its jobs."""
+    run = parts[0].run
+    return run.group if run and run.group and find_group(resolved(reference)) else ""
 
 
 def read_report(tracked: TrackedJob) -> StoredReport:

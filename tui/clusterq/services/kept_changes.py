@@ -51,8 +51,7 @@ def _is_unmet(term: Term) -> bool:
 
 
 def kept_changes(run: Run, job_id: str = "", overridden: frozenset[str] = frozenset()) -> list[Finding]:
-    """Catch up, and return the notes on what a new job keeps. `overridden` are the resources that it is given anew."""
-    catch_up(run)
+    """Return the notes on what a new job keeps. `overridden` are the resources that it is given anew."""
     found = amended(run, job_id)
     kept = []
     for key, value in found.changes.items():

@@ -11,23 +11,22 @@ from typing import Any, NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.base.findings import Finding, errors_in
-from clusterq.base.units import counted, format_bytes, format_duration
+from clusterq.base.units import format_duration
 from clusterq.plan.defaults import Defaults
 from clusterq.plan.draft import Draft
-from clusterq.plan.environments import describe_environment
 from clusterq.plan.links import Links
 from clusterq.plan.merge import nest, stack, without
 from clusterq.plan.model import WORKLOADS
 from clusterq.plan.outputs import with_output_followed
 from clusterq.plan.profile import Profile, load_profile
 from clusterq.plan.storage import Values, read_values
+from clusterq.plan.sweep.expansion import first_run, is_sweep
 from clusterq.plan.template_catalogue import read_template
 from clusterq.preflight.account import binding_limits, within_limits
 from clusterq.preflight.checks import check_cluster
-from clusterq.preflight.credentials import CREDENTIAL_RULE
 from clusterq.preflight.files import check_shared
 from clusterq.preflight.limits import check_limits
-from clusterq.preflight.memory import MemoryEstimate, MemoryNeeds
+from clusterq.preflight.memory import MemoryNeeds
 from clusterq.preflight.shapes import Shape, ShapeSearch
 from clusterq.runs.amended_plan import amended, amended_values
 from clusterq.runs.code.snapshot import Snapshot
@@ -37,6 +36,7 @@ from clusterq.runs.submit import submit_draft
 from clusterq.runs.tracking import cluster_name
 from clusterq.services.chains.linking import link, relink
 from clusterq.services.chains.makers import Maker
+from clusterq.services.checked import Checked as Checked
 from clusterq.services.export_folders import (
     check_folder_is_free,
     check_folder_is_shared,
@@ -44,7 +44,11 @@ from clusterq.services.export_folders import (
     with_likely_folder,
 )
 from clusterq.services.gpu_shape import in_best_shape
-from clusterq.services.kept_changes import kept_changes
+from clusterq.services.kept_changes import catch_up, kept_changes
+from clusterq.services.sweeps.batches import check_queue_has_room
+from clusterq.services.sweeps.checking import PlannedRun, check_sweep, check_sweep_locally
+from clusterq.services.sweeps.membership import member_after
+from clusterq.services.sweeps.submitting import submit_sweep
 from clusterq.slurm.accounting import AccountLimits, read_account_limits
 from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.jobs import current_user
@@ -57,52 +61,6 @@ from clusterq.workloads.table import workload_of
 COMMIT_KEYS = ["quantize.revision", "quantize.pin"]
 
 
-@dataclass(frozen=True)
-class Checked:
-    draft: Draft
-    findings: list[Finding]
-    memory: MemoryEstimate | None = None
-    needs: MemoryNeeds | None = None
-
-    @property
-    def exit_status(self) -> int:
-        rules = {finding.rule for finding in errors_in(self.findings)}
-        if rules & checks.BAD_INPUT_RULES:
-            return BadInput.exit_status
-        return 1 if rules else 0
-
-    @property
-    def holds_credential(self) -> bool:
-        """Tell whether the script holds a token, and so is not to be shown."""
-        return any(finding.rule == CREDENTIAL_RULE for finding in self.findings)
-
-    @property
-    def environment(self) -> str:
-        return describe_environment(self.draft.plan)
-
-    @property
-    def summary(self) -> str:
-        resources = self.draft.plan.resources
-        gpu = f"{resources.gpu_type} GPU" if resources.gpu_type else "GPU"
-        parts = [f"{counted(resources.nodes, 'node')} x {counted(resources.gpus_per_node or 0, gpu)}"]
-        if resources.array:
-            parts.append(f"array {resources.array}")
-        if resources.partition:
-            parts.append(f"partition {resources.partition}")
-        if resources.cpus_per_task:
-            parts.append(f"{counted(resources.cpus_per_task, 'CPU')} a task")
-        if resources.mem:
-            amount = "all" if resources.mem == "0" else resources.mem
-            parts.append(f"{amount} memory a node")
-        if resources.time:
-            parts.append(f"limit {resources.time}")
-        if self.memory:
-            parts.append(f"about {format_bytes(self.memory.total)} needed a rank")
-        if self.environment:
-            parts.append(f"in {self.environment}")
-        return f"{self.draft.plan.name}: {', '.join(parts)}"
-
-
 @dataclass
 class Planner:
     """Plans for one site. What it reads from Slurm it keeps, so a form can use one for every edit."""
@@ -111,6 +69,8 @@ class Planner:
     cluster: Cluster | None = None
     # The run that is being repeated, if one is.
     earlier: Run | None = None
+    # The parameters of the sweep's run that is being planned, if one is.
+    params: dict[str, str] = field(default_factory=dict)
     # The stages before this one, while a chain is checked.
     planned: dict[str, Maker] = field(default_factory=dict)
     # What the `after` of one plan came to. Only a planner that `linked` returns has any.
@@ -139,6 +99,7 @@ class Planner:
 
     def draft(self, values: Values, needs: MemoryNeeds | None = None) -> Draft:
         """Complete a partial plan without asking Slurm, or raise BadInput. `needs` may raise its defaults."""
+        values = first_run(values)
         draft = self._draft_within_limits(values, {})
         if needs:
             wanted = needs.wanted_resources(draft.plan)
@@ -194,15 +155,33 @@ class Planner:
 
     def check_locally(self, values: Values) -> Checked:
         """Run the checks that are quick enough for every key press."""
+        if is_sweep(values):
+            return check_sweep_locally(values, self._check_run_locally)
         draft = self.draft(values)
-        return Checked(draft, checks.check_locally(draft, self.runs_dir))
+        return Checked(draft, checks.check_locally(draft, self.runs_dir, self.params.values()))
 
     def check(self, values: Values, *, thorough: bool = False, needs_slurm: bool = True) -> Checked:
         """Run every check. Local errors end it unless `thorough`, so that bad input is told at once."""
+        if is_sweep(values):
+            check_run = partial(self.check_run, thorough=thorough, needs_slurm=needs_slurm)
+            checked = check_sweep(values, check_run, self._check_run_locally, thorough=thorough)
+            if self.cluster and checked.sweep:
+                checked.findings.extend(check_queue_has_room(checked.sweep.size))
+            return checked
         planner, values, about_waits = self.linked(values, needs_slurm=needs_slurm)
         check = partial(planner._check_as_drafted, thorough=thorough, needs_slurm=needs_slurm)
         checked = in_best_shape(planner, values, check(values), check)
         return replace(checked, findings=[*about_waits, *checked.findings])
+
+    def check_run(self, run: PlannedRun, *, thorough: bool, needs_slurm: bool = True) -> Checked:
+        """Check one run of a sweep."""
+        planner = self.for_one_plan(earlier=run.earlier, params=run.member.params)
+        return planner.check(run.values, thorough=thorough, needs_slurm=needs_slurm)
+
+    def _check_run_locally(self, run: PlannedRun) -> Checked:
+        planner = copy(self)
+        planner.earlier, planner.params = run.earlier, run.member.params
+        return planner.check_locally(run.values)
 
     def _check_as_drafted(self, values: Values, *, thorough: bool, needs_slurm: bool) -> Checked:
         local = self.check_locally(values)
@@ -252,10 +231,13 @@ class Planner:
         errors = errors_in(checked.findings)
         if errors and not force:
             raise ClusterqError(errors[0].message, errors[0].fix)
+        if checked.sweep:
+            return submit_sweep(checked.sweep, self.snapshot, sbatch_options)[0]
         memory_bytes = checked.memory.total if checked.memory else None
+        member = member_after(self.earlier, checked.draft.plan)
         linked = relink(checked.draft, checked.findings)
         with own_folder(linked, self.earlier, replaces_earlier=replaces_earlier) as draft:
-            return submit_draft(draft, memory_bytes, sbatch_options, self.snapshot)
+            return submit_draft(draft, memory_bytes, sbatch_options, self.snapshot, member=member)
 
     def shapes(
         self,
@@ -265,7 +247,7 @@ class Planner:
         gpu_type: str | None = None,
     ) -> list[Shape]:
         """Return the ways to run the job. `total_gpus` defaults to what suits the model, or else the plan's."""
-        planner, values, _ = self.linked(values)
+        planner, values, _ = self.linked(first_run(values))
         if planner is not self:
             return planner.shapes(values, total_gpus, partitions, gpu_type)
         cluster, account_limits = self.connect(), self.account_limits
@@ -296,6 +278,7 @@ class Planner:
 
 def shapes_for_request(planner: Planner, values: Values) -> list[Shape]:
     """Keep to the partition, GPU type and GPU count that the request names; a profile's do not narrow it."""
+    values = first_run(values)
     if not any(values.get(name) for name in WORKLOADS):
         if not {"gpus", "nodes", "gpus_per_node"} & set(values.get("resources", {})):
             raise BadInput("There is nothing to fit.", "Give --model, --gpus or a plan.")
@@ -337,7 +320,9 @@ class PlanOfRun(NamedTuple):
     notes: list[Finding]
 
 
-def rerun(run: Run, changes: Values, site: str | None = None, job_id: str = "") -> PlanOfRun:
+def rerun(
+    run: Run, changes: Values, site: str | None = None, job_id: str = "", *, is_caught_up: bool = False
+) -> PlanOfRun:
     if run.workload == "shell":
         fix = f"For another like it: clusterq shell --like {run.job_id}"
         raise BadInput(f"Job {run.job_id} was the allocation of a shell, and has no program to run.", fix)
@@ -347,6 +332,8 @@ def rerun(run: Run, changes: Values, site: str | None = None, job_id: str = "") 
         profile = Profile(profile.path, run.folder.parent, profile.gpu_memory_gib)
     if not job_id and (tasks := changes.get("resources", {}).get("array")):
         job_id = f"{run.job_id}_{tasks}"
+    if not is_caught_up:
+        catch_up(run)
     notes = kept_changes(run, job_id, frozenset(changes.get("resources", {})))
     before = values_of_run(run, job_id)
     # The job keeps its commits, so that it can use its save.
@@ -360,12 +347,13 @@ def rerun(run: Run, changes: Values, site: str | None = None, job_id: str = "") 
         notes.append(
             Finding("dependency", "warning", message, "Name the new job with -d, or drop it with -d ''.")
         )
-    return PlanOfRun(Planner(profile, earlier=run), values, notes)
+    return PlanOfRun(Planner(profile, earlier=run, params=run.params), values, notes)
 
 
 def only_tasks_of(job_id: str, run: Run) -> Values:
     """Return the change with which a rerun of 12_3 or 12_[3-5] leaves the array's other tasks out."""
-    tasks = job_id.partition("_")[2].strip("[]")
+    # A sweep's run is a plan of its own.
+    tasks = "" if run.task else job_id.partition("_")[2].strip("[]")
     if not tasks.isdecimal() and tasks and "%" not in tasks:
         # No more of them at once than before.
         tasks += "".join(run.array.partition("%")[1:])

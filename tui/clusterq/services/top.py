@@ -39,7 +39,9 @@ def look_at(reference: str) -> Top:
     if tasks := tasks_in_words(parts):
         top.notes.append(f"{tasks} This is about {job.id}.")
     if job.state == "PENDING":
-        top.notes.append(f"It uses nothing while it waits. `clusterq why {job.parent_id}` says what for.")
+        top.notes.append(
+            f"It uses nothing while it waits. `clusterq why {top.tracked.whole_id}` says what for."
+        )
         return top
     top.metrics = glance(top.tracked)
     if job.has_ended:

@@ -23,6 +23,7 @@ from clusterq.runs.tracking import Stream, TrackedJob, from_files
 _FILE_POLL_SECONDS = 0.2
 # An array's hundreds of logs must not keep the file server busy.
 _SECONDS_FOR_EACH_LOG = 0.02
+_SECONDS_FOR_EACH_TASK = 0.002
 _SLURM_POLL_SECONDS = (1.0, 15.0)
 
 
@@ -108,7 +109,8 @@ def watch(
         if parts[0].job.has_ended and not logs.open:
             return
         if all(follower.at_end for follower in logs.open.values()):
-            time.sleep(max(_FILE_POLL_SECONDS, len(logs.open) * _SECONDS_FOR_EACH_LOG))
+            pause = len(logs.open) * _SECONDS_FOR_EACH_LOG + len(parts) * _SECONDS_FOR_EACH_TASK
+            time.sleep(max(_FILE_POLL_SECONDS, pause))
 
 
 class _Logs:
@@ -212,7 +214,8 @@ class _StatePoller:
             record_outcomes(self._parts)
         except SlurmUnreachable as error:
             self.error = error.cause
-            if tracked.run and has_exited:
+            is_one_of_a_sweep = tracked.run and tracked.run.group and self._parts[1:]
+            if tracked.run and has_exited and not is_one_of_a_sweep:
                 self._parts = from_files(tracked.run)
         self._asked, self._interval = time.monotonic(), min(self._interval * 1.5, _SLURM_POLL_SECONDS[1])
         if self._parts[0].job.state != tracked.job.state:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
+from clusterq.base.text import params_in_words
 from clusterq.base.units import number_ranges
 from clusterq.explain.diagnosis import Diagnosis
 from clusterq.explain.failure import diagnose_logs
@@ -26,7 +27,7 @@ from clusterq.runs.tracking import TrackedJob
 from clusterq.services.chains.overview import left_waiting
 from clusterq.services.chains.waiting import explain_refused_inputs, explain_wait
 from clusterq.services.job_replace import waiting_for
-from clusterq.services.jobs import find_and_record, tasks_in_words
+from clusterq.services.jobs import find_and_record, group_of_all, tasks_in_words
 from clusterq.services.planning import Planner, describe_start, only_tasks_of, values_of_run
 from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.jobs import Job
@@ -61,6 +62,8 @@ def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
     found = why_job(chosen)
     if tasks := tasks_in_words(parts):
         found = replace(found, notes=(*found.notes, f"{tasks} This is about {chosen.job.id}."))
+    if chosen.run and chosen.run.group:
+        return _for_sweep(found, chosen.run, len(failed)), chosen
     # Tasks that ended in the same way most likely need the same remedy.
     alike = []
     for part in failed:
@@ -71,10 +74,17 @@ def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
     return found, chosen
 
 
+def _for_sweep(found: Diagnosis, run: Run, failed: int) -> Diagnosis:
+    note = f"It is the run with {params_in_words(run.params)} of the sweep {run.group}."
+    if failed > 1:
+        note += f" `clusterq resubmit {run.group}` runs all that failed again, and takes the same flags."
+    return replace(found, notes=(*found.notes, note))
+
+
 def _once_scheduler_has_looked(parts: list[TrackedJob]) -> list[TrackedJob]:
     """Wait a moment for a job that was just submitted: until the scheduler's next pass, it has no reason."""
     first = parts[0].job
-    job_id = first.id if len(parts) == 1 else first.parent_id
+    job_id = first.id if len(parts) == 1 else group_of_all(parts) or first.parent_id
     for pause in _PAUSES_FOR_A_REASON:
         job = parts[0].job
         is_new = time.time() - (job.submitted or 0) < _NEW_JOB_SECONDS
@@ -156,7 +166,7 @@ def resubmit_line(tracked: TrackedJob, remedy: Remedy) -> str:
     for flags in PANELS.values():
         for flag in flags:
             spellings[flag.key] = flag.spellings.split()[0]
-    named = tracked.job.parent_id if tracked.has_its_id else tracked.reference
+    named = tracked.whole_id if tracked.has_its_id else tracked.reference
     words = ["clusterq", "resubmit", named]
     if _has_a_place(tracked):
         words.append("--replace")

@@ -73,6 +73,11 @@ class Job(NamedTuple):
         return self.state in ENDED_STATES
 
     @property
+    def has_failed(self) -> bool:
+        """Tell whether it has ended without success: by an error, a limit, a lost node or a cancel."""
+        return self.has_ended and self.state != "COMPLETED"
+
+    @property
     def is_held(self) -> bool:
         """Tell whether it stays in the queue until it is released. Slurm says so only in its reason."""
         has_held_reason = "held" in self.reason.lower() or self.reason in _OTHER_HOLD_REASONS

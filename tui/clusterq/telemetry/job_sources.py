@@ -146,4 +146,4 @@ def _named_folders(tracked: TrackedJob, workdir: Path) -> list[Path]:
             if not workdir.resolve().is_relative_to(folder) and folder.is_dir():
                 folders.append(folder)
     folders = sorted(folders[:_MAX_NAMED_FOLDERS], key=lambda folder: -len(folder.parts))
-    return [*folders, tracked.run.folder] if tracked.run and not tracked.job.task else folders
+    return [*folders, tracked.run.folder] if tracked.run and tracked.job.id == tracked.whole_id else folders

@@ -1,5 +1,6 @@
 """The checks that need no controller: those that suit any job, with the workload's own among them."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,20 +17,25 @@ BAD_INPUT_RULES = frozenset(
     """
     block-size dataset export-dir gpu-type image launcher log-path missing-packages missing-path model mount nemo-file
     own-directive server-option placeholder recipe token-in-plan missing-program unexpanded-variable unknown-partition
-    after earlier-output
+    after earlier-output same-output
     """.split()
 )
 
 
-def check_locally(draft: Draft, runs_dir: Path) -> list[Finding]:
-    """Check what the local disk tells. This is quick enough for every key press."""
+def check_locally(draft: Draft, runs_dir: Path, literal: Collection[str] = ()) -> list[Finding]:
+    """Check what the local disk tells. This is quick enough for every key press.
+
+    The `literal` texts are a sweep's values, in which nothing is meant to be filled in or expanded.
+    """
     plan, workload = draft.plan, workload_of(draft.plan)
     exposed = list(credentials.check_credentials(draft))
     # Any other finding might repeat the token.
     if errors_in(exposed):
         return exposed
     # Every other finding about a placeholder or a variable would be noise.
-    if unfilled := list(wording.check_placeholders(plan)) or list(unexpanded.check_variables(plan)):
+    if unfilled := list(wording.check_placeholders(plan, literal)) or list(
+        unexpanded.check_variables(plan, literal)
+    ):
         return unfilled
     return [
         *exposed,

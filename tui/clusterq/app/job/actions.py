@@ -101,7 +101,7 @@ class JobActionsScreen(MainScreen):
         from clusterq.plan.merge import stack
         from clusterq.services.planning import only_tasks_of
 
-        job_id = tracked.job.parent_id if self.tasks else tracked.job.id
+        job_id = tracked.whole_id if self.tasks else tracked.job.id
         await self.app.open_rerun(
             Rerun(tracked.run, job_id), stack(only_tasks_of(job_id, tracked.run), changes)
         )

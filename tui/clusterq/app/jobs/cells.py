@@ -40,13 +40,20 @@ class JobCells:
             mark = ("✓ ", "bold magenta")
         elif alert := self._alert(row):
             mark = ("▲ ", alert[1])
+        if row.is_task and row.tracked.run and row.group:
+            return [mark, (f" └ {row.tracked.run.position}", "")]
         if row.tasks:
+            # Of a sweep's several jobs, the first run's stands for it.
+            job = row.tasks[0].tracked.job
             return [mark, (f"{job.parent_id} {'▾' if row.key in self.unfolded else '▸'}", "")]
         return [mark, (f" └ {job.task or 'rest'}" if row.is_task else job.id or "?", "")]
 
     def name(self, row: JobRow, width: int) -> Cell:
+        if row.is_task and row.group:
+            return row.params
         tasks = sum(task_count(task.tracked.job.id) for task in row.tasks)
-        return [(row.tracked.job.name, "dim" if row.is_task else ""), (f" [{tasks}]" if tasks else "", "dim")]
+        name = row.group.rpartition("-")[0] or row.tracked.job.name
+        return [(name, "dim" if row.is_task else ""), (f" [{tasks}]" if tasks else "", "dim")]
 
     def state(self, row: JobRow, width: int) -> Cell:
         return [wording.state_span(row.tracked.job)]

@@ -25,7 +25,7 @@ def _field(name: str) -> Callable[[JobCells, JobRow, int], Cell]:
 
 # By the names that app.toml uses, in the usual order. The job's id always comes before them.
 COLUMNS = {
-    "name": ColumnSpec("NAME", "The job's name, and an array's number of tasks", JobCells.name, share=1),
+    "name": ColumnSpec("NAME", "The name and number of tasks, or a run's parameters", JobCells.name, share=1),
     "user": ColumnSpec("USER", "Whose it is", _field("user")),
     "state": ColumnSpec("STATE", "Slurm's state", JobCells.state),
     "partition": ColumnSpec("PARTITION", "Its partition", _field("partition")),
@@ -42,6 +42,7 @@ COLUMNS = {
     "where": ColumnSpec("WHERE OR WHY", "Alerts, and its nodes or why it waits", JobCells.where, share=2),
 }
 _SHORT_TITLES = {"progress": "DONE", "gpu_use": "USE"}
+_SHARE_FOR_PARAMS = 0.4
 _ONLY_IF_CHOSEN = ("account", "qos", "limit")
 # Room is given out in this order. A column's first step adds it, and a later one widens it.
 _STEPS = (
@@ -56,8 +57,13 @@ def usual_columns(*, everyone: bool) -> list[str]:
     return [name for name in COLUMNS if name not in _ONLY_IF_CHOSEN and (everyone or name != "user")]
 
 
-def column_widths(queue: QueueSnapshot, chosen: Sequence[str] | None, width: int) -> dict[str, int]:
-    """Return the columns that fit, in their order. Chosen ones are all added before any is widened."""
+def column_widths(
+    queue: QueueSnapshot, chosen: Sequence[str] | None, width: int, params_width: int = 0
+) -> dict[str, int]:
+    """Return the columns that fit, in their order. Chosen ones are all added before any is widened.
+
+    The parameters of an unfolded sweep's runs stand in the name's column, which then may take a good part.
+    """
     wanted = usual_columns(everyone=queue.everyone) if chosen is None else list(chosen)
     if queue.everyone and "user" not in wanted:
         wanted.insert(1, "user")
@@ -65,6 +71,8 @@ def column_widths(queue: QueueSnapshot, chosen: Sequence[str] | None, width: int
     if chosen is not None:
         narrowest = dict(reversed(steps))
         steps.sort(key=lambda step: step[1] > narrowest[step[0]])
+    least_name = min(params_width, int(width * _SHARE_FOR_PARAMS))
+    steps = [(name, max(cells, least_name) if name == "name" else cells) for name, cells in steps]
     widths: dict[str, int] = {}
     room = width - _label_width(queue) - GAP
     for name, cells in steps:

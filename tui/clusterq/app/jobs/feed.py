@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from clusterq.app.jobs.rows import JobRow, rows_of
+from clusterq.runs.array_tasks import NEVER_STARTED
 from clusterq.runs.listing import list_tracked
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import HISTORY_DAYS, TrackedJob
@@ -36,8 +37,13 @@ class QueueSnapshot:
         return row.jobs if row else []
 
     def _row_of(self, wanted: TrackedJob) -> JobRow | None:
-        job = wanted.job
+        job, group = wanted.job, wanted.run.group if wanted.run else ""
         for row in self.rows:
+            if row.group or group:
+                # An attempt that has been rerun is in no row.
+                if group in ("", row.group) and any(task.job.id == job.id for task in row.jobs):
+                    return row
+                continue
             found = row.tracked
             if found.job.parent_id != job.parent_id or found.job.name != job.name:
                 continue
@@ -52,7 +58,7 @@ class QueueSnapshot:
 def _is_on_its_way(tracked: TrackedJob, asked: float) -> bool:
     """A run directory is made before its job, so squeue may not have heard of it yet."""
     is_new = tracked.run is not None and tracked.run.created > asked - commands.timeout_seconds()
-    return is_new and tracked.job.state == "UNKNOWN"
+    return is_new and (tracked.job.state == "UNKNOWN" or tracked.job.reason == NEVER_STARTED)
 
 
 class JobFeed:

@@ -5,6 +5,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 
 from clusterq.app import wording
+from clusterq.app.jobs.rows import JobRow
 from clusterq.app.widgets.log_view import LogView
 from clusterq.app.widgets.screens import title
 from clusterq.app.widgets.text_pane import TextPane
@@ -26,6 +27,7 @@ class JobPanes(Vertical):
         self.preview.can_focus = False
         self._tracked: TrackedJob | None = None
         self._vitals = Vitals()
+        self._of_sweep: list[tuple[str, object]] = []
 
     def compose(self) -> ComposeResult:
         self.details.border_title, self.preview.border_title = "Job", "Log"
@@ -41,18 +43,20 @@ class JobPanes(Vertical):
         self.remove_class("-with-curve", "-without-log")
         self.preview.open(None)
 
-    def show(self, tracked: TrackedJob, vitals: Vitals, now: float) -> None:
-        if (tracked, vitals) == (self._tracked, self._vitals):
+    def show(self, row: JobRow, vitals: Vitals, now: float) -> None:
+        tracked = row.tracked
+        of_sweep = wording.sweep_facts(row) if row.group and row.tasks else []
+        if (tracked, vitals, of_sweep) == (self._tracked, self._vitals, self._of_sweep):
             return
         if tracked != self._tracked:
             self._show_log(tracked)
-        self._tracked, self._vitals = tracked, vitals
+        self._tracked, self._vitals, self._of_sweep = tracked, vitals, of_sweep
         facts: list[tuple[str, object]] = []
         for alert in vitals.alerts[:2]:
             facts.append(("Alert", Text(printable(alert.summary), "red" if alert.is_severe else "yellow")))
-        facts += [fact for fact in wording.job_facts(tracked, now) if fact[1]]
+        facts += [fact for fact in of_sweep or wording.job_facts(tracked, now) if fact[1]]
         facts.sort(key=lambda fact: fact[0] in _LESSER_FACTS)
-        self.details.border_title = title(f"Job {tracked.job.id}")
+        self.details.border_title = title(f"Sweep {row.group}" if of_sweep else f"Job {tracked.job.id}")
         self.details.show(wording.facts(facts[: _PLOT_LINES + 1], one_line_each=True))
         self.set_class(tracked.job.state == "PENDING" and not tracked.job.restarts, "-without-log")
         has_curve = len(vitals.loss) > 1

@@ -1,4 +1,4 @@
-"""Jobs as rows of a list: arrays folded, filtered and sorted, quickly enough for every key press."""
+"""Jobs as rows of a list: arrays and sweeps folded, filtered and sorted, quickly enough for every key press."""
 
 import heapq
 import re
@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
 from clusterq.base.errors import BadInput, did_you_mean
+from clusterq.base.text import params_in_words
+from clusterq.runs.record import Run
 from clusterq.runs.tracking import TrackedJob
 from clusterq.slurm.arrays import task_count
 from clusterq.slurm.jobs import ENDED_STATES, Job
@@ -17,6 +19,8 @@ _STATE_CODES = {
     "r": "running", "pd": "pending", "cg": "completing", "cd": "completed", "f": "failed", "ca": "cancelled",
     "to": "timeout", "oom": "out_of_memory", "nf": "node_fail", "pr": "preempted",
 }  # fmt: skip
+
+_PARAMETER = re.compile(r"[\w.-]+=.+")
 
 SORT_KEYS: dict[str, Callable[[Job], Any]] = {
     "state": lambda job: _STATE_ORDER.get(job.state, 0),
@@ -41,7 +45,7 @@ FILTER_FIELDS = {
 
 
 class JobRow(NamedTuple):
-    """A job, or an array, for which its most active task speaks."""
+    """A job, or an array or a sweep, for which its most active task speaks."""
 
     key: str  # The same from one refresh to the next.
     tracked: TrackedJob
@@ -53,6 +57,15 @@ class JobRow(NamedTuple):
     def jobs(self) -> list[TrackedJob]:
         return [task.tracked for task in self.tasks] or [self.tracked]
 
+    @property
+    def group(self) -> str:
+        """The id of the sweep that it is, or is a run of."""
+        return self.tracked.run.group if self.tracked.run else ""
+
+    @property
+    def params(self) -> str:
+        return params_in_words(self.tracked.run.params) if self.tracked.run else ""
+
     def task_states(self) -> Counter[str]:
         states: Counter[str] = Counter()
         for task in self.tasks:
@@ -63,12 +76,15 @@ class JobRow(NamedTuple):
 def rows_of(jobs: Iterable[TrackedJob]) -> list[JobRow]:
     """Return a row for each job and each array, newest first. Every other order falls back to that one."""
     rows: dict[str, JobRow] = {}
-    arrays = defaultdict(list)
+    arrays, sweeps = defaultdict(list), defaultdict(list)
     for tracked in jobs:
         job = tracked.job
         words = f"{job.id} {job.name} {job.user} {job.state} {job.partition} {job.nodelist} {job.reason}"
         prefix = _key_prefix(tracked)
-        if "_" in job.id:
+        if tracked.run and tracked.run.group:
+            words += f" {tracked.run.group} {params_in_words(tracked.run.params)}"
+            sweeps[tracked.run.group].append((tracked.run, JobRow("", tracked, words.lower(), is_task=True)))
+        elif "_" in job.id:
             key = prefix + job.id.partition("[")[0]
             arrays[prefix + job.parent_id].append(JobRow(key, tracked, words.lower(), is_task=True))
         else:
@@ -79,7 +95,22 @@ def rows_of(jobs: Iterable[TrackedJob]) -> list[JobRow]:
             tasks.append(rows.pop(parent_id)._replace(key=f"{parent_id}_rest", is_task=True))
         tasks.sort(key=_task_order)
         rows[f"{parent_id}_*"] = _array(f"{parent_id}_*", tasks)
+    for group, attempts in sweeps.items():
+        rows[f"{group}_*"] = _array(f"{group}_*", _runs_of_sweep(attempts))
     return sorted(rows.values(), key=_age, reverse=True)
+
+
+def _runs_of_sweep(attempts: list[tuple[Run, JobRow]]) -> list[JobRow]:
+    """Return a row for the latest attempt of each run, and for any earlier one that is still in the queue."""
+    rows: dict[str, JobRow] = {}
+    for run, row in sorted(attempts, key=lambda attempt: (attempt[0].position, -attempt[0].created)):
+        key = f"{run.group}_{run.position}"
+        if key in rows and row.tracked.job.has_ended:
+            continue
+        if key in rows:
+            key += f":{row.tracked.job.id}"
+        rows[key] = row._replace(key=key)
+    return list(rows.values())
 
 
 def foremost(jobs: Sequence[Job], count: int) -> list[Job]:
@@ -95,7 +126,9 @@ def foremost(jobs: Sequence[Job], count: int) -> list[Job]:
 
 
 def row_key(tracked: TrackedJob) -> str:
-    """Return the key of this job's row. For a task, that is its array's without the `_*`."""
+    """Return the key of this job's row. For a task, that is its array's or its sweep's without the `_*`."""
+    if tracked.run and tracked.run.group:
+        return tracked.run.group
     return _key_prefix(tracked) + tracked.job.id.partition("_")[0]
 
 
@@ -111,7 +144,7 @@ def _task_order(task: JobRow) -> tuple[bool, int, str]:
 
 
 def _age(row: JobRow) -> tuple[int, int, str]:
-    job_id = row.key.removesuffix("_*")
+    job_id = row.tracked.job.parent_id if row.group else row.key.removesuffix("_*")
     return row.tracked.job.submitted or 0, len(job_id), job_id
 
 
@@ -161,6 +194,9 @@ def _matching(rows: list[JobRow], test: Callable[[JobRow], bool]) -> list[JobRow
 def _test_for(term: str) -> Callable[[JobRow], bool]:
     negated, term = term.startswith("!"), term.removeprefix("!")
     name, colon, value = term.partition(":")
+    if _PARAMETER.fullmatch(term):
+        # Or seed=1 would match seed=10 too.
+        return lambda row: ((f" {term} " in f"{row.words} ") if row.group else term in row.words) != negated
     if not (colon and name.isalpha()):
         return lambda row: not term or (term in row.words) != negated
     if name not in FILTER_FIELDS:

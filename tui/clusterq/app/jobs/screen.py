@@ -28,8 +28,8 @@ _REST_SECONDS = 0.08
 class JobsScreen(JobActionsScreen):
     HELP = (
         "Jobs in the queue, and your own of the last week. A filter is words that must all match: "
-        "train, state:pending, user:a,b or !name:test. "
-        "Keys act on the selected jobs, or else on the one under the cursor; on an array, that is all its tasks."
+        "train, lr=1e-4, state:pending, user:a,b or !name:test. "
+        "Keys act on the selected jobs, or else on the one under the cursor; on an array or a sweep, that is all of it."
     )
     BINDINGS = [  # noqa: RUF012
         *bindings("jobs", "job"),
@@ -50,6 +50,7 @@ class JobsScreen(JobActionsScreen):
         self._title, self._is_flipped = "My jobs", False
         self._widths: dict[str, int] = {}
         self._wanted_key: str | None = None
+        self._offers_rerun = False
 
     def compose_body(self) -> ComposeResult:
         yield self.list
@@ -90,9 +91,11 @@ class JobsScreen(JobActionsScreen):
         self.selected.clear()
         self._arrange()
 
-    def point_at(self, tracked: TrackedJob) -> None:
+    def point_at(self, tracked: TrackedJob, *, unfold: bool = False) -> None:
         """Put the cursor on the job, now or when it appears. For a task, it goes to the task's array."""
         self._wanted_key = row_key(tracked)
+        if unfold:
+            self._unfolded.add(f"{self._wanted_key}_*")
         self._arrange()
 
     def _show_queue(self) -> None:
@@ -122,7 +125,11 @@ class JobsScreen(JobActionsScreen):
 
     def _fitting_widths(self) -> dict[str, int]:
         queue = self.app.queue.value or QueueSnapshot([])
-        return column_widths(queue, self.app.job_columns, self.app.size.width - _FRAME_CELLS)
+        params_width = 0
+        for row in queue.rows if self._unfolded else ():
+            if row.group and row.key in self._unfolded:
+                params_width = max(params_width, *(len(run.params) for run in row.tasks))
+        return column_widths(queue, self.app.job_columns, self.app.size.width - _FRAME_CELLS, params_width)
 
     def _reorder(self) -> None:
         queue = self.app.queue.value
@@ -174,8 +181,9 @@ class JobsScreen(JobActionsScreen):
         self.app.polling.vitals.wake()
 
     def _show_job(self) -> None:
-        if self.job:
-            self.panes.show(self.job, self.app.polling.vitals.book.of(self.job), self.app.sources.now())
+        self._offer_rerun()
+        if row := self.list.current:
+            self.panes.show(row, self.app.polling.vitals.book.of(row.tracked), self.app.sources.now())
         else:
             self.panes.clear()
 
@@ -244,6 +252,40 @@ class JobsScreen(JobActionsScreen):
             self.list.move_to(self.list.index_of(array) or 0)
             self._unfolded ^= {array}
             self._arrange()
+
+    def _failed_here(self) -> list[TrackedJob]:
+        """Return the runs or tasks that did not complete, of the sweep or array that the cursor is on or in."""
+        row = self.list.current
+        if not row or not row.tracked.run or not (row.tasks or row.is_task):
+            return []
+        index = self.list.index_of(f"{row_key(row.tracked)}_*")
+        whole = row if index is None else self.list.rows[index]
+        chosen = [task.tracked for task in whole.tasks if task.key in self.selected] or whole.jobs
+        return [tracked for tracked in chosen if tracked.job.has_failed]
+
+    def _offer_rerun(self) -> None:
+        if self._offers_rerun != bool(self._failed_here()):
+            self._offers_rerun = not self._offers_rerun
+            self.refresh_bindings()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "rerun_failed":
+            return bool(self._failed_here())
+        return super().check_action(action, parameters)
+
+    def action_rerun_failed(self) -> None:
+        from clusterq.app.jobs.sweep_actions import rerun_failed
+
+        self.attempt(rerun_failed(self.app, self._failed_here()))
+
+    def action_resubmit(self) -> None:
+        row = self.list.current
+        if row and row.group and row.tasks:
+            from clusterq.app.jobs.sweep_actions import open_in_form
+
+            self.attempt(open_in_form(self.app, row.group))
+        else:
+            super().action_resubmit()
 
     def action_preview(self) -> None:
         self._is_flipped = not self._is_flipped

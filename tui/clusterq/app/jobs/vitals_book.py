@@ -31,8 +31,10 @@ class VitalsBook:
         if not row.tasks:
             return list(self.of(row.tracked).alerts)
         prefix, alerts = f"{row.tracked.job.parent_id}_", list["Alert"]()
+        # A sweep's runs may be of several arrays, or of none.
+        runs = {task.job.id for task in row.jobs if task.job.state == "RUNNING"} if row.group else ()
         for (job_id, _, has_ended), vitals in self.by_job.items():
-            if vitals.alerts and not has_ended and job_id.startswith(prefix):
+            if vitals.alerts and not has_ended and (job_id.startswith(prefix) or job_id in runs):
                 alerts += vitals.alerts
         return sorted(alerts, key=lambda alert: not alert.is_severe)
 

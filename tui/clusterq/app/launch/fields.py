@@ -12,12 +12,14 @@ from clusterq.plan.flags import PANELS
 from clusterq.plan.model import Plan
 from clusterq.plan.profile import PATH_KEYS
 from clusterq.plan.storage import field_types
+from clusterq.plan.sweep.expansion import MAX_RUNNING, SWEEP
+from clusterq.plan.sweep.lists import as_flag, from_flags, read_table
 from clusterq_ptq.spec.declaration import declared_options, declared_paths
 from clusterq_ptq.spec.export_jobs import EvaluateSettings, ServeSettings
 from clusterq_ptq.spec.options import CommTestSettings
 from clusterq_ptq.spec.servers import JupyterSettings, TensorBoardSettings
 
-Kind = Literal["text", "number", "switch", "choice", "words", "variables", "lines"]
+Kind = Literal["text", "number", "switch", "choice", "words", "variables", "lines", "sweep"]
 
 WORKLOAD = "workload"
 REMOVED = '""'  # Typed to drop what the profile says.
@@ -45,6 +47,8 @@ USUAL = {
     "body": "Shell",
     "comm_test.device": "Device",
     "comm_test.timeout": "Timeout",
+    SWEEP: "Sweep",
+    MAX_RUNNING: "Max running",
     "name": "Job name",
     "resources.partition": "Partition",
     "resources.gpu_type": "GPU type",
@@ -87,6 +91,8 @@ _HELP_WITHOUT_A_FLAG = {
     "command": "Your program and its arguments, as in a shell. It is started once for each rank.",
     "body": "Shell that does its own launching. It goes under the directives as it stands.",
     "shell": "It marks the allocation of a `clusterq shell`.",
+    SWEEP: "One run for each combination, as in lr=1e-4,3e-4 seed=1..3. A name fills {lr}, or is a key such as recipe.",
+    MAX_RUNNING: "The most runs of the sweep at once.",
     "description": "A note on what the plan is for.",
     "resources.gpu_request": "How this site wants GPUs asked for.",
     "runtime.path": "Folders to put first on PATH.",
@@ -120,6 +126,8 @@ class Field:
             return REMOVED
         if isinstance(value, bool):
             return "yes" if value else "no"
+        if isinstance(value, dict) and self.kind == "sweep":
+            return shlex.join(as_flag(name, values) for name, values in read_table(value).items())
         if isinstance(value, dict):
             return shlex.join(f"{name}={item}" for name, item in value.items())
         return shlex.join(map(str, value)) if isinstance(value, list) else str(value)
@@ -130,7 +138,7 @@ class Field:
             return [] if self.kind == "words" else ""
         if self.kind == "switch":
             return text == "yes"
-        if self.kind not in ("words", "variables"):
+        if self.kind not in ("words", "variables", "sweep"):
             return text if self.kind == "lines" else text.strip()
         try:
             words = shlex.split(text)
@@ -140,6 +148,8 @@ class Field:
             ) from error
         if self.kind == "words":
             return words
+        if self.kind == "sweep":
+            return from_flags(words)
         if not all("=" in word for word in words):
             raise BadInput(f"{self.key} holds a word without =.", "Write NAME=VALUE, with spaces between.")
         return dict(word.split("=", 1) for word in words)
@@ -156,6 +166,8 @@ def plan_fields() -> dict[str, Field]:
         for name, declared in declared_options(settings).items():
             helps[f"{table}.{name}"] = declared.option.help
     types = {key: kind for key, kind in field_types(Plan).items() if not _is_table(kind)}
+    # These two are no keys of any one run's plan.
+    types |= {SWEEP: dict, MAX_RUNNING: int}
     fields = [Field(WORKLOAD, USUAL[WORKLOAD], "Job", "choice", help=helps[WORKLOAD])]
     usual_keys = [key for key in USUAL if key in types]
     other_keys = [key for key in types if key not in USUAL]
@@ -185,6 +197,8 @@ def _is_table(kind: Any) -> bool:
 def _kind_of(key: str, kind: Any) -> tuple[Kind, tuple[str, ...]]:
     if key in ("body", "runtime.setup"):
         return "lines", ()
+    if key == SWEEP:
+        return "sweep", ()
     if get_origin(kind) in (list, dict):
         return "words" if get_origin(kind) is list else "variables", ()
     for part in (kind, *get_args(kind)):

@@ -18,6 +18,7 @@ from clusterq.plan.merge import nest
 from clusterq.plan.model import WORKLOADS, Plan
 from clusterq.plan.secrets import hide_credentials, is_credential, lift_secrets, redact
 from clusterq.plan.storage import Values, to_toml
+from clusterq.plan.sweep.expansion import MAX_RUNNING, SWEEP
 from clusterq.preflight.memory import MemoryEstimate
 from clusterq.services.planning import COMMIT_KEYS, Checked, Planner
 from clusterq.slurm.cluster import Cluster
@@ -111,6 +112,8 @@ class PlanForm:
         return text is not None and not is_as_ever
 
     def _applies(self, key: str) -> bool:
+        if key == MAX_RUNNING:
+            return SWEEP in self.texts
         table = key.partition(".")[0]
         return table not in WORKLOADS or table == self.workload
 
@@ -162,7 +165,7 @@ def _field(key: str) -> Field:
 
 def _flattened(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if isinstance(value, dict) and f"{prefix}{name}" != "runtime.env":
+        if isinstance(value, dict) and f"{prefix}{name}" not in ("runtime.env", SWEEP):
             yield from _flattened(value, f"{prefix}{name}.")
         elif value not in ("", []) or prefix or name not in WORKLOADS:
             yield f"{prefix}{name}", value

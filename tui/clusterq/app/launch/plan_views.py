@@ -10,7 +10,7 @@ from clusterq.app.widgets.spans import Cell
 from clusterq.app.widgets.table import Column
 from clusterq.app.wording import facts, problems
 from clusterq.base.findings import Finding, errors_in
-from clusterq.base.text import printable
+from clusterq.base.text import params_in_words, printable
 from clusterq.base.units import counted, format_bytes
 from clusterq.plan.model import Plan
 from clusterq.preflight.memory import MemoryEstimate
@@ -18,6 +18,7 @@ from clusterq.preflight.shapes import Shape
 from clusterq.services.planning import Checked, describe_start
 from clusterq.slurm.arrays import array_size
 
+_RUNS_LISTED = 6
 _WORST_FIRST = ("error", "warning", "note")
 
 
@@ -79,12 +80,25 @@ def _size(plan: Plan) -> str:
     return f"{counted(resources.nodes, 'node')} x {gpus} in {resources.partition or 'the default partition'}"
 
 
+def _sweep_facts(checked: Checked) -> list[tuple[str, object]]:
+    sweep = checked.sweep
+    if not sweep:
+        return []
+    limit = f", at most {sweep.max_running} at once" if sweep.max_running else ""
+    listed = [params_in_words(run.member.params) for run in sweep.runs[:_RUNS_LISTED]]
+    if sweep.size > len(listed):
+        listed.append(f"and {sweep.size - len(listed):,} more")
+    heading = ("Sweep", f"{counted(sweep.size, 'run')}{limit}")
+    return [heading, *(("", line) for line in listed), ("First run", listed[0])]
+
+
 def submission_view(checked: Checked, old_job: str = "") -> RenderableType:
     """`old_job` says what becomes of the job that the plan came from."""
     plan, job = checked.draft.plan, checked.draft.plan.quantize
     array = plan.resources.array
     summary = facts(
         [
+            *_sweep_facts(checked),
             ("Model", job and job.model),
             ("Recipe", job and job.recipe),
             ("Export", job and job.export_dir),

@@ -29,6 +29,7 @@ from clusterq.app.widgets.screens import title
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.findings import errors_in
 from clusterq.base.threads import start_thread
+from clusterq.base.units import counted
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import just_submitted
 from clusterq.services.gpus import PartitionGpus
@@ -141,7 +142,10 @@ class LaunchScreen(FormScreen):
             else:
                 await self._replace_form(partial(starts.start_from, point))
                 return True
-            await self.app.open_rerun(Rerun(run, run.job_id or ""), {})
+            if run.group:
+                await self._replace_form(partial(starts.start_from_sweep, run.group))
+            else:
+                await self.app.open_rerun(Rerun(run, run.job_id or ""), {})
         except ClusterqError as error:
             self.app.complain(error)
             return False
@@ -205,6 +209,8 @@ class LaunchScreen(FormScreen):
             self.verdict.border_subtitle = title("")
             if form != self.form or not self.is_active:
                 return
+            # A sweep that started from a job's plan does not take that job's place.
+            rerun = None if checked.sweep else rerun
             choice = await self._confirm(checked, rerun)
             if not choice:
                 return
@@ -225,9 +231,12 @@ class LaunchScreen(FormScreen):
             severity: SeverityLevel = "information" if finding.severity == "note" else "warning"
             app.notify(f"{finding.message} {finding.fix}".strip(), severity=severity, timeout=10)
         tracked = await in_thread(partial(just_submitted, run))
-        app.sources.job_feed.expect(tracked.job.id)
+        app.sources.job_feed.expect(run.group or tracked.job.id)
         app.queue.hurry()
-        await app.open_job(tracked)
+        if checked.sweep:
+            await app.open_sweep(tracked)
+        else:
+            await app.open_job(tracked)
 
     async def _confirm(self, checked: Checked, rerun: Rerun | None) -> Literal["copy", "replace"] | None:
         plan, ask = checked.draft.plan, self.app.push_screen_wait
@@ -241,12 +250,13 @@ class LaunchScreen(FormScreen):
             )
         findings = list(map(FieldWords(self.form).finding, checked.findings))
         view = submission_view(replace(checked, findings=findings), old_job)
+        what = f"{counted(checked.sweep.size, 'run')} of {plan.name}" if checked.sweep else plan.name
         if errors_in(checked.findings):
             agreed = await ask(Override(f"{plan.name} did not pass its checks", view))
         elif old_job and not replaces:
             return await ask(CopyOrReplace(f"Submit {plan.name}?", view))
         else:
-            agreed = await ask(Confirm(f"Submit {plan.name}?", view))
+            agreed = await ask(Confirm(f"Submit {what}?", view))
         if not agreed:
             return None
         return "replace" if replaces else "copy"

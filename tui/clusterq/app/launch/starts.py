@@ -20,6 +20,7 @@ from clusterq.plan.template_catalogue import read_template, template_paths
 from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
 from clusterq.services.planning import Planner, rerun
+from clusterq.services.sweeps.stored_plan import plan_path_of
 
 _PAST_RUNS = 30
 _RUNS_UNDER_THE_FORM = 8
@@ -57,6 +58,12 @@ def start_from(point: str) -> FormStart:
 def start_from_run(run: Run, changes: Values) -> FormStart:
     planner, values, notes = rerun(run, changes)
     return FormStart(PlanForm.of(values), planner, f"job {run.job_id} again", notes)
+
+
+def start_from_sweep(group_id: str) -> FormStart:
+    """Start a new sweep from an earlier one's plan, with its placeholders and lists."""
+    form = PlanForm.of(read_values(plan_path_of(group_id)))
+    return FormStart(form, Planner(load_profile()), f"sweep {group_id} again", [])
 
 
 def recent_runs(count: int = _PAST_RUNS) -> list[Run]:

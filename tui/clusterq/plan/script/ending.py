@@ -34,7 +34,10 @@ fi"""
 
 def this_job(plan: Plan) -> str:
     """Return the job's id as a shell word. That of an array's last task would name the whole array."""
-    return '"${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"' if plan.resources.array else '"$SLURM_JOB_ID"'
+    if plan.resources.array:
+        return '"${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"'
+    # The script of a sweep's array sets this variable.
+    return '"${clusterq_task:-$SLURM_JOB_ID}"'
 
 
 def exit_trap(plan: Plan) -> str:

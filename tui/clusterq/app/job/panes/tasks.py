@@ -25,6 +25,8 @@ def tasks_box(tasks: Sequence[TrackedJob], shown: TrackedJob, keys: str, width: 
         if task.job.id == shown.job.id:
             position, style = index, f"{style} bold reverse"
         label = task.job.task if len(task.job.task) <= _LONGEST_LABEL else f"{task.job.task[:8]}…"
+        if task.run and task.run.group:
+            label = str(task.run.position)
         items.append([(f"{words[0]} {label}", style)])
     rows = flowed(items, inside, 2)
     per_row = (len(rows[0]) + 1) // 2

@@ -39,7 +39,8 @@ class DashboardTab(LiveTab):
 
     def _tasks(self) -> list[TrackedJob]:
         queue = self.app.queue.value
-        return queue.tasks_beside(self.tracked) if queue and self.tracked.job.task else []
+        is_one_of_many = self.tracked.job.task or (self.tracked.run and self.tracked.run.group)
+        return queue.tasks_beside(self.tracked) if queue and is_one_of_many else []
 
     def lay_out(self, width: int, height: int) -> list[Row]:
         app, live = self.app, self.live

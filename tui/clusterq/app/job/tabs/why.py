@@ -79,7 +79,7 @@ class WhyTab(TextTab):
         found, tracked = self._diagnosis, self.tracked
         if found and found.remedy and tracked.run:
             # The id is the whole array's: the remedy itself names the tasks that run again.
-            rerun = Rerun(tracked.run, tracked.job.parent_id, replaces=True)
+            rerun = Rerun(tracked.run, tracked.whole_id, replaces=True)
             await self.app.open_rerun(rerun, found.remedy.values, submit=True)
 
 

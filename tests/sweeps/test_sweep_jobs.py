@@ -1,0 +1,217 @@
+"""Sweeps on a real Slurm, from the command line."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from clusterq.runs.store import default_runs_dir
+from support.cluster import CLUSTERQ, clusterq, clusterq_json, job_field, reconfigure, slurm, wait_until
+
+PROGRAM = """\
+import json, os, sys
+print("step 1 loss", sys.argv[1])
+with open(os.environ["CLUSTERQ_RUN_DIR"] + "/seen.json", "w") as file:
+    json.dump([sys.argv[1:], os.environ["TAG"], os.environ["MASTER_PORT"]], file)
+sys.exit(sys.argv[1] == "3e-4" and not os.path.exists("mended"))
+"""
+QUICK = ("--launcher=srun", "--no-agent")
+HELD = (*QUICK, "--directive=--hold")
+
+
+def queued(field="JobArrayID"):
+    return slurm("squeue", "--noheader", f"--Format={field}:").split()
+
+
+def states(reference):
+    return [job["state"] for job in clusterq_json("jobs", reference)]
+
+
+def test_a_sweep_runs_as_one_array_and_its_failed_runs_run_again(sandbox):
+    Path("train.py").write_text(PROGRAM)
+    odd = 'it\'s $HOME/50% "x"\n{lr}'
+    flags = [
+        "--sweep=lr=1e-4,3e-4",
+        f"--sweep=tag=007,{odd}",
+        "--env=TAG={tag}",
+        "--launcher=srun",
+        "--follow",
+    ]
+    words = ["{lr}", "{tag}", '{"a":1}']
+    sweep = clusterq_json("submit", *flags, "--", "train.py", *words, status=1)
+    group, jobs = sweep["group"], sweep["jobs"]
+
+    assert [job["job_id"] for job in jobs] == [f"{sweep['job_id']}_{task}" for task in range(4)]
+    assert [job["params"] for job in jobs] == [
+        {"lr": lr, "tag": tag} for lr in ("1e-4", "3e-4") for tag in ("007", odd)
+    ]
+    assert [job["state"] for job in jobs] == ["COMPLETED", "COMPLETED", "FAILED", "FAILED"]
+    seen = [json.loads(Path(job["run_dir"], "seen.json").read_text()) for job in jobs]
+    assert [run[:2] for run in seen] == [
+        [[*job["params"].values(), '{"a":1}'], job["params"]["tag"]] for job in jobs
+    ]
+    assert len({port for _, _, port in seen}) == 4
+    assert len({Path(job["run_dir"], "code").resolve() for job in jobs}) == 1
+
+    assert "loss 3e-4" in clusterq("logs", jobs[2]["job_id"]).stdout
+    assert clusterq_json("metrics", jobs[0]["run_dir"])["series"]["loss"] == [[1, 1e-4]]
+    assert clusterq_json("top", jobs[1]["job_id"])["job_id"] == jobs[1]["job_id"]
+    assert "the run with lr=3e-4" in clusterq("why", group).stdout
+
+    # One run by its id, and then whatever is left.
+    Path("mended").touch()
+    one = clusterq_json("resubmit", jobs[3]["job_id"], "--follow")
+    assert (one["group"], one["params"]) == (group, jobs[3]["params"])
+    rest = clusterq_json("resubmit", group, "--follow")
+    assert (rest["group"], [job["params"] for job in rest["jobs"]]) == (group, [jobs[2]["params"]])
+    listed = clusterq_json("jobs", "train")
+    assert [job["job_id"] for job in listed] == [job["job_id"] for job in (*jobs[:2], *rest["jobs"], one)]
+    assert {job["state"] for job in listed} == {"COMPLETED"}
+    assert clusterq_json("resubmit", group)["jobs"] == []
+    assert "override lr" in clusterq("resubmit", group, "--all", "--", "train.py", "5e-4", status=2).stderr
+
+
+def test_a_sweep_over_plan_keys_keeps_its_limit_and_is_controlled_as_one(sandbox):
+    Path("plan.toml").write_text(
+        'command = ["echo", "{lr}"]\nmax_running = 1\n[sweep]\nnodes = [1, 2]\nlr = [1e-4, 3e-4]\n'
+    )
+    sweep = clusterq_json("submit", "plan.toml", *HELD, "-o", "out.log")
+    group, ids = sweep["group"], [job["job_id"] for job in sweep["jobs"]]
+    first, second = ids[0].partition("_")[0], ids[2].partition("_")[0]
+    assert sorted(queued()) == sorted([f"{first}_[0-1%1]", f"{second}_[2-3%1]"])
+    assert [job_field(array, "NumNodes") for array in (first, second)] == ["1", "2"]
+    assert job_field(second, "Dependency").startswith(f"afterany:{first}")
+
+    # A run is replaced, or cancelled, without its array's other tasks.
+    new = clusterq_json("resubmit", sweep["jobs"][1]["run_dir"], "--replace", "-t", "7")
+    clusterq("cancel", sweep["jobs"][2]["run_dir"])
+    assert states(group) == ["PENDING", "PENDING", "CANCELLED", "PENDING"]
+    assert job_field(new["job_id"], "TimeLimit") == "7:00"
+
+    assert clusterq_json("release", group) == [{"job_id": group, "released": True}]
+    followed = clusterq("logs", "-f", group, status=1)
+    assert f"==> {ids[3]} nodes=2 lr=3e-4 <==" in followed.stderr
+    assert states(group) == ["COMPLETED", "COMPLETED", "CANCELLED", "COMPLETED"]
+    assert int(job_field(ids[3], "StartTime").replace("-", "").replace(":", "").replace("T", "")) >= int(
+        job_field(ids[0], "EndTime").replace("-", "").replace(":", "").replace("T", "")
+    )
+    assert len(list(Path().glob("out-*.log"))) == 3
+
+    again = clusterq_json("resubmit", group, "--sweep=lr=1,2,3")
+    assert len(again["jobs"]) == 6
+    assert again["group"] != group
+    clusterq("cancel", again["group"])
+    assert not queued()
+    assert set(states(again["group"])) == {"CANCELLED"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "complaint"),
+    [
+        (["--sweep=nodes=1,99"], 1, "With nodes=99: Partition"),
+        (["--sweep=time=5,soon"], 2, "With time=soon x=1: "),
+        (["--sweep=lr=1,2"], 2, "lr is used nowhere"),
+    ],
+)
+def test_one_bad_combination_stops_all(sandbox, flags, status, complaint):
+    refused = clusterq("submit", *QUICK, *flags, "--sweep=x=1,2", "--", "echo", "{x}", status=status)
+    assert complaint.replace("99:", "99 x=1:") in refused.stderr
+    assert not queued()
+    assert not list(default_runs_dir().glob("*"))
+
+
+def test_a_dry_run_needs_no_slurm_and_braces_need_a_sweep():
+    shown = clusterq_json("submit", "--dry-run", *QUICK, "-J", "r-{x}", "--sweep=x=1,2", "--", "echo", "{x}")
+    plans = [job["plan"] for job in shown["jobs"]]
+    assert [(plan["name"], plan["command"]) for plan in plans] == [
+        ("r-1", ["echo", "1"]),
+        ("r-2", ["echo", "2"]),
+    ]
+    plain = clusterq_json("submit", "--dry-run", *QUICK, "--", "echo", "{x}", "{{x}}")
+    assert plain["plan"]["command"] == ["echo", "{x}", "{{x}}"]
+
+
+def test_a_refusal_half_way_leaves_no_job(sandbox):
+    before = set(slurm("squeue", "--noheader", "--states=all", "--format=%F").split())
+    refused = clusterq(
+        "submit",
+        *QUICK,
+        "--force",
+        "--sweep=partition=gpu,none",
+        "--sweep=x=1,2",
+        "--",
+        "echo",
+        "{x}",
+        status=1,
+    )
+    assert "taken back" in refused.stderr
+    (taken_back,) = set(slurm("squeue", "--noheader", "--states=all", "--format=%F").split()) - before
+    assert (job_field(taken_back, "State"), job_field(taken_back, "NodeList")) == ("CANCELLED", "")
+    assert not list(default_runs_dir().glob("*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_an_interrupt_leaves_no_job_though_sbatch_had_yet_to_answer(sandbox, tmp_path, number):
+    """The real sbatch takes the second array, and its answer is kept back."""
+    slow = tmp_path / "bin" / "sbatch"
+    slow.parent.mkdir()
+    slow.write_text(
+        f'#!/bin/bash\nreal={shutil.which("sbatch")}\n[[ $* == *--parsable* ]] || exec $real "$@"\n'
+        'mkdir first 2> /dev/null && exec $real "$@"\n$real "$@" > /dev/null\ntouch second\nexec sleep 600\n'
+    )
+    slow.chmod(0o755)
+    environ = os.environ | {"PATH": f"{slow.parent}:{os.environ['PATH']}", "CLUSTERQ_TIMEOUT": "300"}
+    argv = [*CLUSTERQ, "submit", *QUICK, "--sweep=nodes=1,2", "--sweep=x=1,2", "--", "echo", "{x}"]
+    with subprocess.Popen(
+        argv,
+        env=environ,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+    ) as submit:
+        wait_until(Path("second").exists)
+        assert queued("Reason") == ["JobHeldUser"] * 2
+        submit.send_signal(number)
+        assert "None of its jobs is in the queue" in submit.stderr.read()
+    assert submit.returncode == 130
+    assert not queued()
+    assert not list(default_runs_dir().glob("*"))
+
+
+@pytest.mark.slow
+def test_a_sweep_is_split_at_max_array_size_and_outlives_slurms_memory(own_sandbox):
+    reconfigure(own_sandbox, "MaxArraySize=3\nMinJobAge=2\n")
+    sweep = clusterq_json(
+        "submit",
+        *QUICK,
+        "--sweep=x=0..6",
+        "--follow",
+        "--",
+        "bash",
+        "-c",
+        "echo is {x}; exit $(({x} == 4))",
+        status=1,
+    )
+    assert [job["job_id"].partition("_")[2] for job in sweep["jobs"]] == [*"012012", ""]
+    wait_until(lambda: not slurm("squeue", "--noheader", "--states=all"))
+    assert states(sweep["group"]) == ["FAILED" if x == 4 else "COMPLETED" for x in range(7)]
+    assert "is 4" in clusterq("logs", sweep["jobs"][4]["job_id"]).stdout
+    assert [job["params"] for job in clusterq_json("resubmit", sweep["group"])["jobs"]] == [{"x": "4"}]
+
+
+@pytest.mark.slow
+def test_a_run_that_requeues_itself_leaves_its_array_alone(sandbox):
+    program = "trap 'exit 0' USR1; echo ready; sleep 600 & wait"
+    sweep = clusterq_json(
+        "submit", *QUICK, "--requeue", "--sweep=x=1,2", "--env=X={x}", "--", "bash", "-c", program
+    )
+    logs = [Path(job["run_dir"], "job.log") for job in sweep["jobs"]]
+    wait_until(lambda: all(log.exists() and "ready" in log.read_text() for log in logs))
+    first, last = (job["job_id"] for job in sweep["jobs"])
+    slurm("scancel", "--batch", "--signal=USR1", last)
+    wait_until(lambda: job_field(last, "RestartCnt") == "1")
+    assert (job_field(first, "State"), job_field(first, "RestartCnt")) == ("RUNNING", "0")

@@ -1,0 +1,55 @@
+"""What the job list does with a whole sweep: rerun its failed runs, or open its plan in the form."""
+
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+from clusterq.app.background import in_thread
+from clusterq.app.launch import starts
+from clusterq.app.launch.plan_views import submission_view
+from clusterq.app.launch.rerun import Rerun
+from clusterq.app.widgets.dialogs import Confirm, Override
+from clusterq.base.errors import BadInput
+from clusterq.base.findings import errors_in
+from clusterq.base.units import counted
+from clusterq.runs.tracking import TrackedJob
+from clusterq.services.planning import only_tasks_of
+from clusterq.services.sweeps.rerun import check_rerun, failed_tasks
+
+if TYPE_CHECKING:
+    from clusterq.app.base_app import BaseApp
+    from clusterq.app.launch.screen import LaunchScreen
+
+
+async def rerun_failed(app: "BaseApp", parts: list[TrackedJob]) -> None:
+    """Rerun, after asking, those of a sweep's runs or an array's tasks that did not complete."""
+    run = parts[0].run
+    assert run
+    if not run.group:
+        job_id = failed_tasks(parts)
+        await app.open_rerun(Rerun(run, job_id), only_tasks_of(job_id, run), submit=True)
+        return
+    rerun = await in_thread(partial(check_rerun, parts, {}, only_failed=True, thorough=True))
+    if not rerun or not rerun.checked.sweep:
+        raise BadInput(f"No run of {run.group} is left to rerun.")
+    which = counted(rerun.checked.sweep.size, "failed run")
+    view = submission_view(rerun.checked)
+    if errors_in(rerun.checked.findings):
+        question: Confirm | Override = Override(f"{which} did not pass the checks", view)
+    else:
+        question = Confirm(f"Rerun {which} of {run.group}?", view)
+    if not await app.push_screen_wait(question):
+        return
+    runs, told = await in_thread(rerun.submit)
+    app.sources.job_feed.expect(run.group)
+    app.queue.hurry()
+    app.notify(f"Submitted {counted(len(runs), 'run')} again.")
+    for finding in told:
+        severity = "information" if finding.severity == "note" else "warning"
+        app.notify(f"{finding.message} {finding.fix}".strip(), severity=severity, timeout=10)  # type: ignore[arg-type]
+
+
+async def open_in_form(app: "BaseApp", group_id: str) -> None:
+    """Open the sweep's plan, with its placeholders and lists, to be submitted as a new sweep."""
+    start = await in_thread(partial(starts.start_from_sweep, group_id))
+    launch = cast("LaunchScreen", await app.go_to("launch"))
+    await launch.take_start(start)

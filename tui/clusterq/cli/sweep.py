@@ -1,0 +1,170 @@
+"""The options and the output of a sweep, for `submit` and `resubmit`."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from clusterq.base.findings import Finding
+from clusterq.base.units import counted
+from clusterq.cli.output import err, out, print_findings, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from clusterq.cli.options import SubmitOptions
+    from clusterq.runs.record import Run
+    from clusterq.services.checked import Checked, CheckedSweep
+
+_PANEL = "Sweep"
+_ROWS_SHOWN = 50
+
+SweepOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--sweep",
+        metavar="NAME=A,B",
+        help="One run for each combination of values. NAME fills {NAME}, or is a key such as recipe or nodes.",
+        rich_help_panel=_PANEL,
+        show_default=False,
+    ),
+]
+MaxRunningOption = Annotated[
+    str | None,
+    typer.Option(
+        "--max-running", metavar="N", help="The most runs of the sweep at once.", rich_help_panel=_PANEL
+    ),
+]
+WhichRunsFlag = Annotated[
+    bool | None,
+    typer.Option(
+        "--failed/--all",
+        help="Only the runs or tasks that did not complete. Default: --failed for a sweep, --all for an array.",
+        rich_help_panel=_PANEL,
+        show_default=False,
+    ),
+]
+
+
+def sweep_values(assignments: list[str] | None, max_running: str | None) -> dict[str, Any]:
+    """Return the two options as a partial plan."""
+    from clusterq.plan.sweep.expansion import MAX_RUNNING, SWEEP
+    from clusterq.plan.sweep.lists import from_flags
+
+    values: dict[str, Any] = {}
+    if assignments:
+        values[SWEEP] = from_flags(assignments)
+    if max_running is not None:
+        values[MAX_RUNNING] = max_running
+    return values
+
+
+def launch_sweep(
+    checked: "Checked", submit: Callable[[], tuple[list["Run"], list[Finding]]], options: "SubmitOptions"
+) -> None:
+    """Submit, unless this is a dry run or the checks failed."""
+    assert checked.sweep
+    print_findings(checked.findings)
+    result: dict[str, Any] = {"group": None, "jobs": [], "job_id": None, "run_dir": None}
+    result["findings"] = [asdict(finding) for finding in checked.findings]
+    status = 0 if options.force else checked.exit_status
+    if options.dry_run:
+        _show_dry_run(checked, result, options)
+        raise typer.Exit(status)
+    if status and options.json_output:
+        print_json(result)
+    elif status:
+        say("Nothing was submitted. Mend the errors, or add --force.")
+    if status:
+        raise typer.Exit(status)
+    if checked.exit_status:
+        say("Submitting all the same, because of --force.")
+    runs, told = submit()
+    print_findings(told)
+    _announce(checked, runs, result, options)
+
+
+def _show_dry_run(checked: "Checked", result: dict[str, Any], options: "SubmitOptions") -> None:
+    sweep = checked.sweep
+    assert sweep
+    is_shown = options.force or not checked.holds_credential
+    if not options.json_output:
+        _print_runs(sweep, [f"{run.member.position}" for run in sweep.runs], "RUN", to_stdout=False)
+        say(f"{_size_in_words(sweep)}. This is the script of the first:")
+        sys.stdout.buffer.write(checked.draft.script.encode() if is_shown else b"")
+        return
+    for run in sweep.runs:
+        plan = run.checked.draft.plan.model_dump(exclude_none=True) if is_shown else None
+        result["jobs"].append({"job_id": None, "run_dir": None, "params": run.member.params, "plan": plan})
+    print_json(
+        result | {"script": checked.draft.script if is_shown else "", "plan": result["jobs"][0]["plan"]}
+    )
+
+
+def _size_in_words(sweep: "CheckedSweep") -> str:
+    limit = f", at most {sweep.max_running} at once" if sweep.max_running else ""
+    return counted(sweep.size, "run") + limit
+
+
+def _print_runs(sweep: "CheckedSweep", names: list[str], heading: str, *, to_stdout: bool) -> None:
+    rows = []
+    for name, run in zip(names[:_ROWS_SHOWN], sweep.runs, strict=False):
+        rows.append([name, *(value.replace("\n", "\\n") for value in run.member.params.values())])
+    print_table([heading, *sweep.runs[0].member.params], rows, out if to_stdout else err)
+    if len(names) > len(rows):
+        say(f"... and {len(names) - len(rows):,} more.")
+
+
+def _announce(
+    checked: "Checked", runs: list["Run"], result: dict[str, Any], options: "SubmitOptions"
+) -> None:
+    from clusterq.runs.code.record import read_code
+    from clusterq.runs.tracking import go_to_cluster_of
+    from clusterq.services.export_folders import export_dir_of
+
+    sweep, group = checked.sweep, runs[0].group
+    assert sweep
+    for run in runs:
+        job = {"job_id": run.job_id, "run_dir": str(run.folder), "params": run.params}
+        if export_dir := export_dir_of(run):
+            job["export_dir"] = str(export_dir)
+        result["jobs"].append(job)
+    result["group"] = group
+    if len({run.submission for run in runs}) == 1:
+        result["job_id"] = (runs[0].job_id or "").partition("_")[0]
+    for summary in list(dict.fromkeys(run.checked.summary for run in sweep.runs[:_ROWS_SHOWN]))[:5]:
+        say(summary)
+    code = read_code(runs[0].folder)
+    print_findings(Finding("code", "note", note) for note in (code.notes if code else ()))
+    to_stdout = not (options.json_output or options.follow)
+    what = f"sweep {group}" if sweep.values else f"again in sweep {group}"
+    (out if to_stdout else err).print(f"Submitted {what}: {_size_in_words(sweep)}", soft_wrap=True)
+    _print_runs(sweep, [run.job_id or "" for run in runs], "JOB", to_stdout=to_stdout)
+    if go_to_cluster_of(runs[0]):
+        say(f"It is on another cluster. To see it later: export SLURM_CLUSTERS={runs[0].cluster}")
+    if options.follow:
+        _follow(runs, result, options)
+        return
+    say(f"Watch it with: clusterq jobs {group}")
+    say(f"Compare its runs with: clusterq compare {group}")
+    if options.json_output:
+        print_json(result)
+
+
+def _follow(runs: list["Run"], result: dict[str, Any], options: "SubmitOptions") -> None:
+    from clusterq.cli import follow as following
+    from clusterq.runs.tracking import just_submitted
+
+    group = runs[0].group
+    try:
+        ended = following.follow(
+            list(map(just_submitted, runs)), group, console=err if options.json_output else out
+        )
+    except following.ReaderLeft:
+        say(f"Nothing reads its logs any more; sweep {group} goes on.")
+        raise typer.Exit(1) from None
+    if options.json_output:
+        states = {item.job.id: item.job.state for item in ended or ()}
+        jobs = [job | {"state": states.get(job["job_id"])} for job in result["jobs"]]
+        print_json(result | {"jobs": jobs, "state": ended[0].job.state if ended else None})
+    following.exit_with_outcome(ended)

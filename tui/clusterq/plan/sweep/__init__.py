@@ -1,0 +1,1 @@
+"""From a plan with a sweep to the plain plan of each of its runs."""

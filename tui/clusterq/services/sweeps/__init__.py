@@ -1,0 +1,1 @@
+"""Checking, submitting and rerunning sweeps."""

@@ -1,0 +1,166 @@
+"""Running some of a sweep's runs again. Each new run takes the old one's position in the group."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
+
+from clusterq.base.errors import BadInput, ClusterqError
+from clusterq.base.findings import Finding
+from clusterq.base.units import counted, number_ranges
+from clusterq.plan.arguments import ArgumentChanges
+from clusterq.plan.storage import Values
+from clusterq.plan.sweep.expansion import MAX_RUNNING, RUN, Combination, label_of, read_limit
+from clusterq.plan.sweep.outputs import check_outputs, move_apart
+from clusterq.plan.sweep.placeholders import filled
+from clusterq.runs.changes_in_slurm import record_changes
+from clusterq.runs.code.snapshot import Snapshot
+from clusterq.runs.group import Member, find_group
+from clusterq.runs.lookup import require_known_state, track_group
+from clusterq.runs.record import Run
+from clusterq.runs.recording import record_outcomes
+from clusterq.runs.tracking import TrackedJob
+from clusterq.services import job_control
+from clusterq.services.arguments import with_changes
+from clusterq.services.chains.handover import hand_over
+from clusterq.services.checked import Checked, CheckedSweep
+from clusterq.services.planning import Planner, rerun, values_of_run
+from clusterq.services.sweeps.checking import PlannedRun, check_runs
+from clusterq.services.sweeps.membership import changed_parameter
+from clusterq.services.sweeps.submitting import submit_sweep
+from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.requests import read_records
+
+
+@dataclass(frozen=True)
+class SweepRerun:
+    checked: Checked
+    # The old attempts that still wait or run, and that give way.
+    replaced: list[TrackedJob]
+    # The code that the new runs get, if not today's.
+    snapshot: Snapshot | None = None
+
+    def submit(self) -> tuple[list[Run], list[Finding]]:
+        """Return the new runs, and what became of other jobs."""
+        sweep = self.checked.sweep
+        assert sweep
+        runs = submit_sweep(sweep, self.snapshot, replaces=bool(self.replaced))
+        assert sweep.runs[0].earlier
+        told = hand_over(sweep.runs[0].earlier, runs[0])
+        if self.replaced:
+            job_control.apply("cancel", [old.job for old in self.replaced])
+            told.append(Finding("replace", "note", f"Cancelled {counted(len(self.replaced), 'old run')}."))
+        return runs, told
+
+
+def check_rerun(
+    chosen: list[TrackedJob],
+    changes: Values,
+    site: str | None = None,
+    arguments: ArgumentChanges | None = None,
+    *,
+    only_failed: bool,
+    replaces: bool = False,
+    thorough: bool = False,
+) -> SweepRerun | None:
+    """Plan and check the rerun of these runs of one sweep. Return None if there is nothing to run again."""
+    require_known_state(chosen)
+    positions = {item.run.position for item in chosen if item.run}
+    group_id = next(item.run.group for item in chosen if item.run)
+    # It is the latest attempts that count: a run that has been rerun since has not failed.
+    latest = track_group(group_id)
+    record_outcomes(latest)
+    old = [item for item in latest if item.run and item.run.position in positions]
+    old = [item for item in old if item.job.has_failed or not only_failed]
+    if not old:
+        return None
+    group = find_group(group_id)
+    plan_keys = group.plan_keys if group else {}
+    changes = dict(changes)
+    limit = read_limit(changes.pop(MAX_RUNNING, None)) or (group.max_running if group else None)
+
+    planner, planned, findings = _plan_again(old, changes, arguments, site, plan_keys)
+    active = [item for item in old if not item.job.has_ended]
+    replaced = active if replaces else []
+    if active and not replaces:
+        message = f"{counted(len(active), 'run')} of these still wait or run, such as {active[0].job.id}."
+        findings.append(
+            Finding("second-copy", "warning", message, "With --replace, the new runs take their places.")
+        )
+    blank = CheckedSweep([], len(planned), plan_keys, limit, waits_for=tuple(_on_nodes(replaced)))
+    blank = _within_limit(blank, [item for item in latest if not item.job.has_ended and item not in replaced])
+
+    check = partial(planner.check_run, thorough=thorough)
+    return SweepRerun(check_runs(planned, check, blank, findings, thorough=thorough), replaced)
+
+
+def _plan_again(
+    old: list[TrackedJob],
+    changes: Values,
+    arguments: ArgumentChanges | None,
+    site: str | None,
+    plan_keys: dict[str, str],
+) -> tuple[Planner, list[PlannedRun], list[Finding]]:
+    """Return each run's plan with the changes, in which placeholders stand for its own parameters."""
+    runs = [item.run for item in old if item.run]
+    _catch_up(old)
+    combinations, notes = [], []
+    for run in runs:
+        label = label_of(run.params)
+        fills = {RUN: label} | run.params
+        planner, values, told = rerun(run, filled(changes, fills), site, is_caught_up=True)
+        if arguments:
+            values, changed = with_changes(values, ArgumentChanges(**filled(asdict(arguments), fills)))
+            told += changed
+        before = values_of_run(run) if changes or arguments else values
+        if name := changed_parameter(run.params, before, values, plan_keys):
+            raise BadInput(
+                f"That change would override {name}, which the sweep varies.",
+                f"For a new sweep with other values, add --sweep {name}=A,B. Or resubmit one run by its id.",
+            )
+        combinations.append(Combination(run.params, label, values))
+        notes.append(told)
+    findings = notes[0]
+    if changes or arguments:
+        combinations, moved = move_apart(combinations)
+        findings += [*check_outputs(combinations), *moved]
+    planned = []
+    for run, combination in zip(runs, combinations, strict=True):
+        planned.append(PlannedRun(Member(run.group, run.position, run.params), combination.values, run))
+    return planner, planned, findings
+
+
+def _catch_up(old: list[TrackedJob]) -> None:
+    """Record what was changed of these jobs by scontrol, with one call for each array."""
+    records_of = cache(read_records)
+    for item in old:
+        with suppress(ClusterqError):
+            if item.run and item.source == "squeue":
+                record_changes(item.run, records_of(item.job.parent_id))
+
+
+def _on_nodes(parts: list[TrackedJob]) -> Iterator[str]:
+    """Yield the ids of the jobs that may still write their outputs for a while after a cancel."""
+    return (item.job.id for item in parts if item.job.state != "PENDING")
+
+
+def _within_limit(sweep: CheckedSweep, active: list[TrackedJob]) -> CheckedSweep:
+    """Count the sweep's other runs against its limit: take the places that they leave, or else go after them."""
+    if not sweep.max_running or not active:
+        return sweep
+    if len(active) < sweep.max_running:
+        return replace(sweep, max_running=sweep.max_running - len(active))
+    arrays = dict.fromkeys(item.job.parent_id for item in active)
+    return replace(sweep, waits_for=(*sweep.waits_for, *arrays))
+
+
+def failed_tasks(parts: list[TrackedJob]) -> str:
+    """Return the id of an ordinary array's tasks that did not complete, as in 12_[3,5], or raise BadInput."""
+    failed = [part for part in parts if part.job.has_failed]
+    if not failed:
+        raise BadInput(
+            f"Nothing of job {parts[0].job.parent_id} has failed.", "Without --failed, all of it runs again."
+        )
+    numbers = set[int]().union(*(task_numbers(part.job.task) for part in failed))
+    parent_id = failed[0].job.parent_id
+    return f"{parent_id}_[{number_ranges(numbers)}]" if numbers else parent_id

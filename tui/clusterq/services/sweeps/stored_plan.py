@@ -1,0 +1,37 @@
+"""A sweep's own plan, with its placeholders and lists, from which another sweep can start."""
+
+from pathlib import Path
+
+from clusterq.base.errors import BadInput
+from clusterq.base.files import write_atomically
+from clusterq.plan.draft import Draft
+from clusterq.plan.merge import stack
+from clusterq.plan.secrets import lift_secrets
+from clusterq.plan.storage import Values, plan_values, to_toml
+from clusterq.runs.group import find_group
+from clusterq_ptq.spec import run_files
+
+# These follow from where the sweep was submitted, and not from anything that the user wrote.
+_OF_THE_PROMPT = {"launch": ("workdir",), "runtime": ("venv", "conda", "path", "base_path")}
+
+
+def store_plan(folder: Path, values: Values, drafts: list[Draft]) -> None:
+    plans = [plan_values(draft.plan) for draft in (drafts[0], drafts[-1])]
+    settled: Values = {}
+    for table, names in _OF_THE_PROMPT.items():
+        for name in names:
+            first, last = (plan.get(table, {}).get(name) for plan in plans)
+            if first and first == last and f"{table}.{name}" not in drafts[0].defaulted:
+                settled.setdefault(table, {})[name] = first
+    stored = stack(values, settled)
+    lifted, secrets = lift_secrets(stored)
+    if secrets:
+        stored["runtime"] |= {key: lifted["runtime"][key] for key in ("env", "pass_env")}
+    write_atomically(folder / run_files.PLAN, to_toml(stored), private=True)
+
+
+def plan_path_of(group_id: str) -> Path:
+    group = find_group(group_id)
+    if not group:
+        raise BadInput(f"The folder of the sweep {group_id} is gone.", "Start from one of its runs instead.")
+    return group.folder / run_files.PLAN
