@@ -115,6 +115,10 @@ class ClusterqApp(BaseApp):
         launch = cast("LaunchScreen", await self.go_to("launch"))
         launch.begin(partition)
 
+    async def open_form_after(self, values: dict[str, Any]) -> None:
+        launch = cast("LaunchScreen", await self.go_to("launch"))
+        await launch.begin_after(values)
+
     async def open_rerun(self, rerun: "Rerun", changes: dict[str, Any], *, submit: bool = False) -> None:
         from clusterq.app.launch.rerun import start_rerun
 

@@ -55,6 +55,10 @@ class BaseApp(TerminalApp):
         """Open the form, ready for what the plan still lacks, and on this partition and GPU type if one is given."""
         raise NotImplementedError
 
+    async def open_form_after(self, values: dict[str, Any]) -> None:
+        """Open the form with these values, which name the jobs to come after."""
+        raise NotImplementedError
+
     async def open_rerun(self, rerun: "Rerun", changes: dict[str, Any], *, submit: bool = False) -> None:
         """Open the form on an earlier run's plan, with these changes. `submit` goes on to the confirmation."""
         raise NotImplementedError

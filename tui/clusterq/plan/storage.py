@@ -21,7 +21,11 @@ _LONG_LIST = 90
 
 
 def read_values(path: Path, what: str = "plan") -> Values:
-    text = read_user_text(path, what)
+    return parse_values(read_user_text(path, what), path, what)
+
+
+def parse_values(text: str, path: Path, what: str = "plan") -> Values:
+    """Read a plan's text. `path` is what messages call it."""
     try:
         values = parse_toml(text)
     except TooNested as error:

@@ -10,6 +10,7 @@ from clusterq.app.widgets.dialogs import Confirm
 from clusterq.app.widgets.screens import MainScreen
 from clusterq.app.wording import facts
 from clusterq.base.errors import BadInput
+from clusterq.base.findings import Finding
 from clusterq.base.units import counted
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services import job_control
@@ -48,18 +49,18 @@ class JobActionsScreen(MainScreen):
         """React once Slurm has done as asked."""
 
     def action_cancel(self) -> None:
-        self.attempt(self._control("cancel", self.targets()))
+        self.attempt(self.control("cancel", self.targets()))
 
     def action_hold(self) -> None:
-        self.attempt(self._control("hold", self.targets()))
+        self.attempt(self.control("hold", self.targets()))
 
     def action_release(self) -> None:
-        self.attempt(self._control("release", self.targets()))
+        self.attempt(self.control("release", self.targets()))
 
     def action_requeue(self) -> None:
-        self.attempt(self._control("requeue", self.targets()))
+        self.attempt(self.control("requeue", self.targets()))
 
-    async def _control(self, verb: Verb, targets: list[TrackedJob]) -> None:
+    async def control(self, verb: Verb, targets: list[TrackedJob]) -> None:
         app, rule = self.app, RULES[verb]
         jobs = job_control.eligible(verb, targets)
         count = sum(task_count(job.id) for job in jobs)
@@ -74,6 +75,33 @@ class JobActionsScreen(MainScreen):
             app.queue.hurry()
         app.notify(f"{rule.done} {which}.")
         self.acted()
+        if verb in ("cancel", "requeue"):
+            await self._see_to_chains(verb, targets)
+
+    async def _see_to_chains(self, verb: Verb, targets: list[TrackedJob]) -> None:
+        def findings() -> list[Finding]:
+            from clusterq.services.chains.overview import after_control
+
+            return after_control(verb, targets)
+
+        for finding in await in_thread(findings):
+            if finding.severity == "note":
+                self.app.notify(finding.message)
+            else:
+                key = self.app.key_for("job.chain")
+                self.app.notify(f"{finding.message} {key} shows the chain.", severity="warning", timeout=15)
+
+    def action_after(self) -> None:
+        if targets := self.targets():
+            self.attempt(self._launch_after(targets))
+
+    async def _launch_after(self, targets: list[TrackedJob]) -> None:
+        def values() -> dict[str, Any]:
+            from clusterq.services.chains.next_job import values_after
+
+            return values_after(targets)
+
+        await self.app.open_form_after(await in_thread(values))
 
     def action_shell(self) -> None:
         from clusterq.app.shell import enter_job

@@ -201,7 +201,8 @@ class JobScreen(TabHost):
         await self._step(-1)
 
     async def _step(self, step: int) -> None:
-        names = [tab.name for tab in self._offered_tabs()]
+        offered = self._offered_tabs()
+        names = [tab.name for tab in TABS.values() if tab in offered or tab.name == self._current]
         await self.show_tab(names[(names.index(self._current) + step) % len(names)])
 
     async def action_in_log(self, key_id: str) -> None:

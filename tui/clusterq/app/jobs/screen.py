@@ -35,6 +35,7 @@ class JobsScreen(JobActionsScreen):
         *bindings("jobs", "job"),
         binding("job.why", "open('why')"),
         binding("job.details", "open('details')"),
+        binding("job.chain", "open('chain')"),
     ]
     AUTO_FOCUS = "#jobs"
 

@@ -74,7 +74,7 @@ def verdict_view(findings: list[Finding], memory: MemoryEstimate | None, waiting
     return Group(*parts)
 
 
-def _size(plan: Plan) -> str:
+def size_in_words(plan: Plan) -> str:
     resources = plan.resources
     gpus = counted(resources.gpus_per_node or 0, f"{resources.gpu_type} GPU" if resources.gpu_type else "GPU")
     return f"{counted(resources.nodes, 'node')} x {gpus} in {resources.partition or 'the default partition'}"
@@ -104,8 +104,10 @@ def submission_view(checked: Checked, old_job: str = "") -> RenderableType:
             ("Export", job and job.export_dir),
             ("Command", shlex.join(plan.command)),
             ("Runs in", checked.environment),
-            ("Size", _size(plan)),
+            ("Size", size_in_words(plan)),
             ("Array", array and f"{counted(array_size(array), 'task')} of that size: {array}"),
+            ("After", ", ".join(plan.after)),
+            ("Output", not job and plan.output_path),
             ("Waits for", plan.resources.dependency),
             ("Time limit", plan.resources.time),
             ("Account", plan.resources.account),

@@ -17,7 +17,7 @@ from clusterq.app.launch import starts
 from clusterq.app.launch.choices import values_for
 from clusterq.app.launch.field_words import FieldWords
 from clusterq.app.launch.fields import WORKLOAD
-from clusterq.app.launch.form import keep_unsent
+from clusterq.app.launch.form import PlanForm, keep_unsent
 from clusterq.app.launch.form_screen import FormScreen
 from clusterq.app.launch.path_completion import PathCompleter
 from clusterq.app.launch.plan_views import findings_view, submission_view
@@ -30,8 +30,11 @@ from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.findings import errors_in
 from clusterq.base.threads import start_thread
 from clusterq.base.units import counted
+from clusterq.plan.model import WORKLOADS
+from clusterq.plan.storage import Values
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import just_submitted
+from clusterq.services.chains.handover import hand_over
 from clusterq.services.gpus import PartitionGpus
 from clusterq.services.planning import Checked
 
@@ -52,6 +55,7 @@ class LaunchScreen(FormScreen):
         super().__init__()
         self.is_submitting = False
         self._untouched = self.form  # As it was last loaded, saved or submitted.
+        self._submitted: PlanForm | None = None
         self._file = ""
         self._loading: Worker[bool] | None = None
         self._rerun: Rerun | None = None
@@ -95,6 +99,11 @@ class LaunchScreen(FormScreen):
         await self.take_start(await in_thread(read))
 
     async def take_start(self, start: FormStart, rerun: Rerun | None = None) -> None:
+        if start.stages_text:
+            from clusterq.app.launch.stages_screen import StagesScreen
+
+            await self.app.push_screen(StagesScreen(start))
+            return
         if self.form != self._untouched:
             await in_thread(partial(keep_unsent, self.form))
         self._take(start)
@@ -116,6 +125,15 @@ class LaunchScreen(FormScreen):
             assert self.fields.current
             self.edit(self.fields.current)
             self.on_resize()
+
+    async def begin_after(self, values: Values) -> None:
+        """Make the plan wait for other jobs. A run's plan, or one that was just submitted, gives way to a new one."""
+        if self.checks.planner.earlier or self.form == self._submitted:
+            await self._replace_form(partial(starts.start_from, "empty:"))
+        form = self.form.with_values(values)
+        workload = next((key for key in values if key in WORKLOADS), form.workload)
+        self.change(form.with_text(WORKLOAD, workload))
+        self.begin()
 
     def action_start_from(self) -> None:
         self.attempt(self._start_from())
@@ -154,7 +172,8 @@ class LaunchScreen(FormScreen):
     async def action_load(self) -> None:
         async def load(path: str) -> None:
             await self._replace_form(partial(starts.start_from, f"file:{path.strip()}"))
-            self._file = path if path.endswith(".toml") else ""
+            # A plan with stages has a screen of its own, and the form must not be saved over it.
+            self._file = path if path.endswith(".toml") and self.is_current else ""
 
         hint = "A plan in TOML, or an sbatch script. The right arrow completes a name."
         await self.ask("Load", hint, load, suggester=PathCompleter())
@@ -219,14 +238,15 @@ class LaunchScreen(FormScreen):
             if rerun and choice == "replace":
                 run, told = await in_thread(lambda: rerun.replacement().submit(planner, checked, force=force))
             else:
-                run, told = await in_thread(partial(planner.submit, checked, force=force)), []
+                run = await in_thread(partial(planner.submit, checked, force=force))
+                told = await in_thread(partial(hand_over, rerun.run, run)) if rerun else []
         except ClusterqError as error:
             words = FieldWords(form)
             raise ClusterqError(words.text(error.cause), words.text(error.fix)) from error
         finally:
             self.is_submitting = False
             self.verdict.border_subtitle = title("")
-        self._untouched, self._rerun = form, None
+        self._untouched, self._submitted, self._rerun = form, form, None
         for finding in map(FieldWords(form).finding, told):
             severity: SeverityLevel = "information" if finding.severity == "note" else "warning"
             app.notify(f"{finding.message} {finding.fix}".strip(), severity=severity, timeout=10)

@@ -10,13 +10,15 @@ from typing import NamedTuple
 from clusterq.app.launch.form import PlanForm, unsent_path
 from clusterq.app.widgets.choice import Choice
 from clusterq.base.errors import BadInput, ClusterqError
+from clusterq.base.files import read_user_text
 from clusterq.base.findings import Finding
 from clusterq.base.units import counted
 from clusterq.plan.model import WORKLOADS
 from clusterq.plan.profile import load_profile
 from clusterq.plan.secrets import redact
+from clusterq.plan.stages import has_stages
 from clusterq.plan.storage import Values, read_values
-from clusterq.plan.template_catalogue import read_template, template_paths
+from clusterq.plan.template_catalogue import read_template, template_path, template_paths
 from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
 from clusterq.services.planning import Planner, rerun
@@ -31,6 +33,9 @@ class FormStart(NamedTuple):
     planner: Planner
     origin: str
     notes: list[Finding]
+    # Of a plan with stages, which no one form holds: its text, and the file that it came from.
+    stages_text: str = ""
+    stages_file: str = ""
 
 
 def start_from(point: str) -> FormStart:
@@ -39,6 +44,8 @@ def start_from(point: str) -> FormStart:
     if kind == "run":
         return start_from_run(Run.load(Path(which)), {})
     planner = Planner(load_profile())
+    if kind == "template" and has_stages(read_template(which)):
+        return FormStart(PlanForm(), planner, which, [], template_path(which).read_text())
     if kind != "file":
         return FormStart(PlanForm.of(read_template(which) if which else {}), planner, which, [])
     if not which:
@@ -47,6 +54,9 @@ def start_from(point: str) -> FormStart:
     from clusterq.sbatch.source import is_script
     from clusterq.services.scripts import import_script
 
+    if not is_script(path) and has_stages(read_values(path)):
+        file = "" if path == unsent_path() else which
+        return FormStart(PlanForm(), planner, path.name, [], read_user_text(path, "plan"), file)
     if not is_script(path):
         return FormStart(PlanForm.of(read_values(path)), planner, path.name, [])
     values, remarks = import_script(path)

@@ -10,16 +10,21 @@ from clusterq_ptq.spec import run_files
 REFUSED_STATUS = 2
 
 
-def gate(plan: Plan) -> str:
+def hand_to_stored_script(plan: Plan) -> str:
+    """Return the lines that run the checks, and then the run directory's script, in which they are passed over."""
     if not plan.after:
         return ""
-    script = f'"{RUN_DIR}/{run_files.SCRIPT}"'
     return f"""\
 # Slurm runs the script as it was submitted. The run directory's follows an earlier job's output if that moves.
-if [[ -f {RUN_DIR}/{run_files.CHAIN} && ! $0 -ef {script} ]]; then
-    if [[ -f {RUN_DIR}/{run_files.UNCHECKED_INPUTS} ]]; then
-        {quote(sys.executable)} -I -m clusterq.services.chains.at_start "{RUN_DIR}" ||
-            (($? != {REFUSED_STATUS})) || exit {REFUSED_STATUS}
-    fi
-    exec bash {script} "{RUN_DIR}"
+if [[ -f {RUN_DIR}/{run_files.CHAIN} && ! ${{clusterq_checks:-}} ]]; then
+    clusterq_checks=0
+    [[ ! -f {RUN_DIR}/{run_files.UNCHECKED_INPUTS} ]] ||
+        {quote(sys.executable)} -I -m clusterq.services.chains.at_start "{RUN_DIR}" || clusterq_checks=$?
+    source "{RUN_DIR}/{run_files.SCRIPT}" "{RUN_DIR}"
+    exit
 fi"""
+
+
+def stop_if_refused(plan: Plan) -> str:
+    """Return the line that ends the job, once the script is ready to record that."""
+    return f"((${{clusterq_checks:-0}} != {REFUSED_STATUS})) || exit {REFUSED_STATUS}" if plan.after else ""

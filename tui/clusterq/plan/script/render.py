@@ -37,9 +37,10 @@ def render(plan: Plan, program: Program) -> str:
     parts = [
         _STRICT_MODE,
         _RUN_DIRECTORY,
+        gate.hand_to_stored_script(plan),
         ending.exit_trap(plan),
         follow_request(plan),
-        gate.gate(plan),
+        gate.stop_if_refused(plan),
         requeue.retry_guard(plan),
         alerts.on_hang(plan),
         alerts.pass_on(plan),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from clusterq.app.key_spec import KeySpec
+from clusterq.runs.chain_links import is_in_chain
 from clusterq.runs.tracking import TrackedJob
 
 
@@ -35,6 +36,10 @@ def _prints_metrics(tracked: TrackedJob) -> bool:
 
 def has_plan(tracked: TrackedJob) -> bool:
     return tracked.run is not None and tracked.run.workload != "script"
+
+
+def _is_in_chain(tracked: TrackedJob) -> bool:
+    return tracked.run is not None and is_in_chain(tracked.run)
 
 
 _LOG_KEYS = {
@@ -68,6 +73,11 @@ _STACKS_KEYS = {
     "stacks.gather": KeySpec("s", "gather again", "Gather the stacks again"),
     "stacks.full": KeySpec("enter", "all frames", "Show every frame, or only the telling ones"),
 }
+_CHAIN_KEYS = {
+    "chain.open": KeySpec("enter", "open", "Open the chosen job"),
+    "chain.resubmit": KeySpec("e", "resubmit", "Edit the chosen job's plan, to submit it again"),
+    "chain.cancel": KeySpec("X", "cancel all", "Cancel the whole chain, after asking"),
+}
 _ROWS = (
     TabSpec(
         "dashboard",
@@ -91,6 +101,7 @@ _ROWS = (
     TabSpec(
         "why", "job.why", KeySpec("d", "why", "Diagnose why the job waits or failed"), own_keys=_WHY_KEYS
     ),
+    TabSpec("chain", "job.chain", KeySpec("K", "", "Show the job's chain"), _is_in_chain, _CHAIN_KEYS),
     TabSpec("details", "job.details", KeySpec("i", "details", "Show all that Slurm says of the job")),
     TabSpec("script", "tab.script", KeySpec("b", "", "Show the batch script")),
     TabSpec("plan", "tab.plan", KeySpec("t", "", "Show the plan, as TOML"), has_plan),
