@@ -27,7 +27,7 @@ async def test_a_plan_with_stages_is_mended_submitted_and_carried_on(sandbox):
         await user.sees("[stages.copy]")
         user.app.focused.text = PLAN.replace("trian", "train")
         await user.press("escape")
-        await user.sees("Stage train", "✓ ready")
+        await user.sees("Stage train", "day-train/weights")
         await user.press("s")
         await user.sees("Submit 2 stages?")
         await user.press("y")

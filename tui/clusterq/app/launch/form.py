@@ -36,7 +36,7 @@ _NEEDS = {
     "body": ("body", "# Your shell goes here.", "Write the shell to run."),
 }
 # A plan that still holds this is not submitted.
-_TOKEN_GAP = "<fill in: the token>"
+TOKEN_GAP = "<fill in: the token>"
 # NAME=VALUE, where the value may be quoted as in a shell, and a quote may still be open.
 _ASSIGNMENT = re.compile(r"""(\w+)=((?:"[^"]*"?|'[^']*'?|\\.|\S)+)""")
 
@@ -144,7 +144,7 @@ class PlanForm:
         if secrets:
             # Only these two are taken over, since lifting also drops the removals of a profile's values.
             values["runtime"] |= {key: lifted["runtime"][key] for key in ("env", "pass_env")}
-        text = hide_credentials(to_toml(_with_numbers(values)), secrets, mark=_TOKEN_GAP)
+        text = hide_credentials(to_toml(_with_numbers(values)), secrets, mark=TOKEN_GAP)
         write_atomically(path, text, private=True)
 
 

@@ -1,6 +1,7 @@
 """A plan with stages: each stage's job and checks, the plan's text to edit, and the submit of them all."""
 
 import os
+import re
 from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,7 @@ from textual.app import ComposeResult
 
 from clusterq.app.background import in_thread
 from clusterq.app.keys import bindings
-from clusterq.app.launch.form import unsent_path
+from clusterq.app.launch.form import TOKEN_GAP, unsent_path
 from clusterq.app.launch.plan_views import findings_view, size_in_words, submission_view
 from clusterq.app.launch.starts import FormStart
 from clusterq.app.launch.text_editor import TextEditor
@@ -29,14 +30,13 @@ from clusterq.base.files import write_atomically
 from clusterq.base.findings import errors_in
 from clusterq.base.threads import start_thread
 from clusterq.base.units import counted
-from clusterq.plan.secrets import hide_credentials
+from clusterq.plan.secrets import hide_credentials, is_credential
 from clusterq.plan.storage import parse_values
 from clusterq.runs.tracking import just_submitted
 from clusterq.services.chains.stages import CheckedChain, CheckedStage, check_chain, submit_chain
 
 _SECONDS_TO_KEEP_A_PLAN = 2
-# A plan that still holds this is not submitted.
-_TOKEN_GAP = "<fill in: the token>"
+_VARIABLE = re.compile(r"""(\w+)["']?\s*=\s*(["'])(.+?)\2""")
 
 
 def _verdict(item: CheckedStage) -> Cell:
@@ -85,7 +85,11 @@ class StagesScreen(MainScreen):
             self._write(unsent_path())
 
     def _write(self, path: Path) -> None:
-        write_atomically(path, hide_credentials(self._text, mark=_TOKEN_GAP), private=True)
+        # The text may not parse, so its variables are found by their form.
+        secrets = {
+            name: value for name, _, value in _VARIABLE.findall(self._text) if is_credential(name, value)
+        }
+        write_atomically(path, hide_credentials(self._text, secrets, mark=TOKEN_GAP), private=True)
 
     def refresh_asked(self) -> None:
         self.run_worker(self._show_checks, exclusive=True)  # type: ignore[arg-type]
