@@ -1,7 +1,7 @@
 """`submit` and `resubmit`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -21,6 +21,9 @@ from clusterq.cli.output import print_findings
 from clusterq.cli.plan_flags import with_plan_flags
 from clusterq.cli.resubmit_sweep import resubmit_sweep
 from clusterq.cli.sweep import MaxRunningOption, SweepOption, WhichRunsFlag, sweep_values
+
+if TYPE_CHECKING:
+    from clusterq.plan.flag_values import FlagValues
 
 PlanOrScriptArgument = Annotated[
     Path | None, typer.Argument(metavar="FILE", help="A plan, or an sbatch script.", show_default=False)
@@ -77,7 +80,13 @@ def submit(
             from clusterq.cli.chain import launch_chain
 
             label = plan_file.stem if plan_file else "chain"
-            launch_chain(Planner(load_profile(site)), values, flags, label, options)
+            launch_chain(
+                Planner(load_profile(site)),
+                values,
+                cast("FlagValues", flags).for_every_workload,
+                label,
+                options,
+            )
             return
         if from_job:
             from clusterq.services.export_of_job import values_from_job

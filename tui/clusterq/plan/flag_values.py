@@ -11,7 +11,16 @@ from clusterq.plan.model import Plan
 from clusterq.plan.storage import Values, field_types
 
 
-def flags_as_values(flags: dict[str, Any]) -> Values:
+class FlagValues(dict[str, Any]):
+    """The flags of one job, in which one workload's drop another's."""
+
+    def __init__(self, values: Values) -> None:
+        super().__init__(values)
+        # A plan with stages takes them all.
+        self.for_every_workload: Values = {}
+
+
+def flags_as_values(flags: dict[str, Any]) -> FlagValues:
     """Return the flags as nested values. `flags` has the plan's dotted keys, and `set` and `gres`."""
     given = {key: value for key, value in flags.items() if value not in (None, [])}
     assignments = [parse_assignment(assignment) for assignment in given.pop("set", [])]
@@ -35,7 +44,12 @@ def flags_as_values(flags: dict[str, Any]) -> Values:
         _take_gres(gres, given)
     # With `--set evaluate.tasks=x` beneath them, `--model` and its like are that job's and no quantization's.
     of_export_jobs = [values for values in assignments if values.keys() & {"serve", "evaluate"}]
-    return stack(*of_export_jobs, nest(given), *assignments)
+    values = FlagValues(stack(*of_export_jobs, nest(given), *assignments))
+    for layer in (nest(given), *assignments):
+        for key, value in layer.items():
+            below = {key: values.for_every_workload[key]} if key in values.for_every_workload else {}
+            values.for_every_workload |= stack(below, {key: value})
+    return values
 
 
 def _take_gres(gres: str, given: dict[str, Any]) -> None:

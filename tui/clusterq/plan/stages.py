@@ -10,6 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from clusterq.base.errors import BadInput, did_you_mean
+from clusterq.plan.flag_values import parse_assignment
 from clusterq.plan.merge import stack
 from clusterq.plan.model import WORKLOADS, Evaluate, Plan, Serve
 from clusterq.plan.outputs import OWN_OUTPUT, Place, map_texts, placed_texts
@@ -124,18 +125,22 @@ def _tables(shared: Values) -> dict[str, Values]:
 
 def _flags_by_stage(flags: Values, tables: Mapping[str, Values]) -> tuple[Values, dict[str, Values]]:
     """Split the flags into those for all stages, and those given as --set [stages.]STAGE.KEY=VALUE."""
-    # Imported here, since the command line's module is of no use to a plan without flags.
-    from clusterq.plan.flag_values import parse_assignment
-
     for_all = dict(flags)
     given = for_all.pop(KEY, {})
     if not isinstance(given, dict):
         raise BadInput("--set stages names no stage.", "Write it as in --set stages.train.time=2h.")
     given = dict(given)
     known = field_types(Plan)
-    for key in list(for_all):
-        if key in tables and key not in known:
-            given[key] = for_all.pop(key)
+    for name in tables.keys() & for_all.keys():
+        if name not in known:
+            given[name] = for_all.pop(name)
+        elif isinstance(for_all[name], dict) and name in WORKLOADS:
+            # Of a stage that is named after its workload, quantize.recipe is the table's and quantize.time its own.
+            table = for_all[name]
+            for_all[name] = {key: item for key, item in table.items() if f"{name}.{key}" in known}
+            given[name] = given.get(name, {}) | {
+                key: table[key] for key in table.keys() - for_all[name].keys()
+            }
     own: dict[str, Values] = {}
     for name, table in given.items():
         if name not in tables or not isinstance(table, dict):

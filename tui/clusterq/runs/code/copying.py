@@ -44,6 +44,7 @@ def choose(tree: Tree, request: CodeRequest, target: str) -> list[Entry]:
     """Return the files to copy. The others are noted in the tree, where a user might miss them."""
     entries = []
     programs = set(request.programs)
+    outputs = tuple(f"{output}/" for output in request.outputs)
     for path, is_tracked in tree.files.items():
         source = f"{tree.root}/{path}"
         status = _regular_file(source, path)
@@ -52,6 +53,8 @@ def choose(tree: Tree, request: CodeRequest, target: str) -> list[Entry]:
         option, is_program = request.named.get(source), source in programs
         kind = kinds.kind_of(path, is_tracked=is_tracked, option=option, is_program=is_program)
         is_code = is_program or kinds.is_code(path)
+        if f"{source}/".startswith(outputs) and not (is_tracked and is_code):
+            continue
         output_folder = "" if is_tracked or is_code or option is not None else kinds.output_folder_of(path)
         largest = _LARGEST_BINARY if kinds.is_binary_data(path) else _LARGEST_FILE
         if output_folder and not kinds.names_settings(output_folder):

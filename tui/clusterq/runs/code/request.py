@@ -38,6 +38,8 @@ class CodeRequest:
     programs: list[str] = field(default_factory=list)
     # Files that are frozen with the settings beside them, and with no other code.
     recipes: list[str] = field(default_factory=list)
+    # What these jobs, or those before them, are to write. An old version that lies there is not frozen.
+    outputs: set[str] = field(default_factory=set)
     import_folders: list[str] = field(default_factory=list)
     environments: list[Path] = field(default_factory=list)
     # Folders by the names that the jobs know them by, which may be the only ones that an image has.

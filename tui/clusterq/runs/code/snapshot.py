@@ -57,7 +57,9 @@ class Snapshot:
             _link_copy(self._taken[freezes].run_dir, run_dir)
         elif has_code:
             others = [other.plan for other in self._drafts if is_frozen(other.plan) == freezes]
-            self._taken[freezes] = self._take(run_dir, request_of([plan, *others]), freezes)
+            request = request_of([plan, *others])
+            request.outputs = _outputs_of([draft, *self._drafts], request.workdirs)
+            self._taken[freezes] = self._take(run_dir, request, freezes)
         key = (freezes, has_code, plan.runtime.model_dump_json(exclude={"env", "setup"}))
         if key not in self._stored:
             record = self._taken[freezes] if has_code else CodeRecord(run_dir)
@@ -82,6 +84,13 @@ class Snapshot:
             ignore=shutil.ignore_patterns("__pycache__"),
         )
         return replace(self._same_as, run_dir=run_dir, notes=[])
+
+
+def _outputs_of(drafts: Sequence[Draft], workdirs: list[str]) -> set[str]:
+    """Return the stated outputs, less any that holds a working folder, and so the code too."""
+    named = {path for draft in drafts for path in (draft.plan.output_path, *draft.links.inputs) if path}
+    real = map(os.path.realpath, named)
+    return {path for path in real if not any(Path(workdir).is_relative_to(path) for workdir in workdirs)}
 
 
 def _link_copy(first_run_dir: Path, run_dir: Path) -> None:

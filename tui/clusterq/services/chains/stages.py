@@ -18,6 +18,7 @@ from clusterq.plan.stages import Stage, split_stages, with_outputs
 from clusterq.plan.storage import Values, plan_values, validate
 from clusterq.runs.all_or_none import Submits, all_or_none
 from clusterq.runs.chain_links import relate
+from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.record import Run
 from clusterq.services.chains.makers import Maker
 from clusterq.services.planning import Checked, Planner
@@ -140,6 +141,8 @@ def submit_chain(planner: Planner, chain: CheckedChain, *, force: bool = False) 
     if errors and not force:
         raise ClusterqError(errors[0].message, errors[0].fix)
     runs: dict[str, Run] = {}
+    # The code is frozen once, for all the stages.
+    planner = planner.for_one_plan(snapshot=Snapshot([item.checked.draft for item in chain.stages]))
     with all_or_none() as submits:
         for item in chain.stages:
             name = item.stage.name

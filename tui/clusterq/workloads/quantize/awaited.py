@@ -59,9 +59,7 @@ def _sized_by_stand_in(draft: Draft, changes: dict[str, Any]) -> Inspection:
     if stand_in and isinstance(found.needs, ModelNeeds):
         findings.append(Finding("source", "note", f"Until its model exists, it is sized by {stand_in}."))
         return Inspection(findings, replace(found.needs, model=job.model, is_guess=True))
-    message = (
-        "Its model's size is not known yet. One GPU streams any model, and the job resumes if time runs out."
-    )
+    message = "Its model's size is not known yet, so it gets the usual time and memory."
     return Inspection([*findings, Finding("source", "note", message)])
 
 
