@@ -71,6 +71,7 @@ def submit(
 
     options = SubmitOptions(dry_run, force, follow, json_output)
     swept = sweep_values(sweep, max_running)
+    for_stages = cast("FlagValues", flags).for_every_workload | swept
     flags = stack(flags, swept)
     if not plan_file or not is_script(plan_file):
         values = starting_values(plan_file, template)
@@ -80,13 +81,7 @@ def submit(
             from clusterq.cli.chain import launch_chain
 
             label = plan_file.stem if plan_file else "chain"
-            launch_chain(
-                Planner(load_profile(site)),
-                values,
-                cast("FlagValues", flags).for_every_workload,
-                label,
-                options,
-            )
+            launch_chain(Planner(load_profile(site)), values, for_stages, label, options)
             return
         if from_job:
             from clusterq.services.export_of_job import values_from_job
