@@ -178,7 +178,7 @@ def quantization(run):
 
 def check_refused_on_two_ranks(run):
     assert run.status == 2
-    assert "Start one process" in run.events()[-1]["message"]
+    assert "Use one process" in run.events()[-1]["message"]
     assert not run.export.exists()
 
 
