@@ -139,7 +139,7 @@ async def test_why_leads_to_the_evidence_and_its_remedy_is_submitted(sandbox):
         await user.press("enter")
         await user.sees("▶[rank 0] RuntimeError: CUDA error")
         await user.press("d")
-        await user.sees("resubmit with the fix")
+        await user.sees("apply the fix")
         await user.press("s")
         await user.sees("Submit ecc?")
         await user.press("y")

@@ -84,6 +84,12 @@ def test_a_jobs_details(picture):
     picture(NARROW, ("i",), "16 GPUs in gpu")
 
 
+@pytest.mark.parametrize("size", [WIDE, NARROW], ids=["wide", "narrow"])
+def test_a_waiting_job(picture, size):
+    tracked = TrackedJob(next(job for job in JOBS if job.state == "PENDING"), None, "squeue")
+    picture(size, lambda user: user.app.open_job(tracked, "dashboard"), "Why it waits", "4 of 23")
+
+
 def test_help(picture):
     picture(NARROW, "▇", "]  64%", ("question_mark",), "Filter the list")
 

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from clusterq.plan.launchers import LAUNCHERS
 from clusterq.services.editing.apply import apply_edit
 from clusterq.services.editing.prepare import prepare_edit
 from clusterq.services.jobs import find_and_record
 from clusterq.slurm.commands import SlurmRefused
+from clusterq.slurm.requests import updates_fully
 from support.cluster import job_field, log_of, slurm, wait_for_state, wait_until
 from support.queue import HELD, call, call_json, held, request_of, resubmitted, sbatch_held
 
@@ -83,6 +85,14 @@ def test_the_checks_of_a_submit_apply_and_a_refusal_changes_nothing(sandbox):
     assert resubmitted(job_id)["time"] == "04:00:00"
 
 
+def test_another_type_of_gpu_runs_or_is_refused_with_a_fix_that_does(sandbox):
+    job = held("--gpus-per-node=h100:1", shell=SAY_COUNTS)
+    told = call("edit", job["job_id"], "-pall", "--gpus-per-node=a100:4", status=0 if updates_fully() else 1)
+    if not updates_fully():
+        job = call_json(*shlex.split(told.stderr.partition(": clusterq ")[2]))
+    assert counts_of(job) == [f"{rank} 4 4 4 4 64000" for rank in range(4)]
+
+
 def test_dependencies_change_but_never_form_a_cycle(sandbox):
     first = held()["job_id"]
     second = held(f"-dafterok:{first}")["job_id"]
@@ -97,6 +107,31 @@ def test_dependencies_change_but_never_form_a_cycle(sandbox):
     slurm("scontrol", "update", f"JobId={second}", "Dependency=")
     assert request_of(third)["dependency"] == ""
     assert "dependency" not in resubmitted(third) | resubmitted(second)
+
+
+def test_a_stage_is_made_to_come_after_another_job(sandbox):
+    first, other = held()["job_id"], held("-Jother")["job_id"]
+    stage = held("--after", first)["job_id"]
+    before = request_of(stage)
+    assert "itself" in call("edit", first, "--after", stage, status=2).stderr
+    call("edit", stage, "--after", "other", "-t10h", status=1)
+    assert request_of(stage) == before
+    assert call_json("edit", stage, "--after", "other", "-N2")["changed"]["dependency"] == f"afterok:{other}"
+    again = call_json("resubmit", stage, "--dry-run")["plan"]
+    assert (again["after"], again["resources"]["nodes"], again["resources"].get("dependency")) == (
+        [other],
+        2,
+        None,
+    )
+    call("edit", stage, "-d", "")
+    assert request_of(stage)["dependency"] == ""
+    assert not call_json("resubmit", stage, "--dry-run")["plan"].get("after")
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_every_launchers_script_follows_the_counts(sandbox, launcher):
+    job = call_json("submit", HELD, "--force", f"--launcher={launcher}", "--", "true")
+    assert call_json("edit", job["job_id"], "-N2", "--gpus-per-node=2")["changed"]["nodes"] == 2
 
 
 def test_a_limit_within_the_warning_time_is_refused_with_a_fix_that_works(sandbox):

@@ -18,6 +18,7 @@ from support.cluster import (
     controller_stopped,
     daemon,
     job_field,
+    reconfigure,
     slurm,
     start_again,
     submit_shell,
@@ -25,6 +26,7 @@ from support.cluster import (
     wait_for_state,
     wait_until,
 )
+from support.queue import call, call_json, held, request_of, resubmitted
 from support.resets import reset_controller
 from support.starts import free_in, hold, release, starts_now
 
@@ -175,6 +177,55 @@ def test_gpus_are_free_and_a_start_is_now_only_within_the_limits_that_running_jo
         # A whole node has two GPUs.
         assert not starts_now("-pgpu", "--exclusive")
     assert "Did you mean vision?" in clusterq("gpus", "-Avisoin", status=2).stderr
+
+
+def test_usage_and_edits_with_accounts(accounted, own_sandbox):
+    weights = "PriorityWeightFairShare=10000\nPriorityWeightQOS=2000\nPriorityWeightTRES=GRES/gpu=800\n"
+    slurm("sacctmgr", "-i", "modify", "qos", "short", "set", "Priority=10")
+    reconfigure(own_sandbox, f"PriorityType=priority/multifactor\n{weights}")
+    # Accounting counts these GPUs under two names, and has a record for each attempt.
+    job = submit_shell("sleep 600", "-N2", "--gpus-per-node=h100:2")
+    wait_until(lambda: job_field(job["job_id"], "TimeUsed") >= "0:03")
+    slurm("scontrol", "requeue", job["job_id"])
+    start_again(job)
+    wait_until(lambda: job_field(job["job_id"], "TimeUsed") >= "0:02")
+
+    first, second = (submit_shell("true")["job_id"] for _ in range(2))
+    assert "qos" not in resubmitted(second)
+    assert "QOS short allows" in call("edit", second, "-qshort", "-t1h", status=1).stderr
+    # The default time gives way to the QOS's limit.
+    assert call_json("edit", second, "-qshort")["changed"] == {"qos": "short", "time": "00:30:00"}
+    with limited("qos normal", "MaxTRESPU=gres/gpu=6"):
+        report = call_json("usage")
+        assert "4 of 6 GPUs" in call("usage", first).stdout
+    assert [(place["job_id"], place["place"]) for place in report["waiting"]] == [(second, 1), (first, 2)]
+    ahead = report["waiting"][0]
+    assert (ahead["factors"]["qos"], ahead["factors"]["tres"], ahead["weights"]["fair_share"]) == (
+        2000,
+        200,
+        10000,
+    )
+    assert abs(sum(ahead["factors"].values()) - ahead["priority"]) <= 2
+    assert {share["account"] for share in report["fair_share"]} == {"vision", "speech"}
+    limits = {
+        (limit["owner"], limit["setting"]): (limit["limit"], limit["used"]) for limit in report["limits"]
+    }
+    assert limits["QOS normal", "MaxTRESPU"] == (6, 4)
+    assert limits["QOS short", "MaxWall"] == (1800, None)
+
+    other = held()["job_id"]
+    call("edit", other, "-Aspeech")
+    assert request_of(other)["account"] == "speech"
+    slurm("scontrol", "update", f"JobId={first}", "TimeLimit=25", "QOS=short")
+    slurm("scancel", first, second, other, job["job_id"])
+    wait_until(lambda: not slurm("squeue", "--noheader", "--states=all"), seconds=200)
+    assert {"qos": "short", "time": "00:25:00"}.items() <= resubmitted(first).items()
+    attempts = slurm("sacct", "-nXD", f"-j{job['job_id']}", "-oElapsedRaw").split()
+    assert len(attempts) == 2
+    report = call_json("usage")
+    assert report["gpu_hours_source"] == "accounting"
+    hours = sum(month["gpu_hours"] for month in report["gpu_hours"])
+    assert hours == pytest.approx(4 * sum(map(int, attempts)) / 3600, abs=2e-4)
 
 
 @pytest.fixture

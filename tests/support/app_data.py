@@ -8,11 +8,13 @@ from clusterq.app.sources import ClusterSnapshot, Sources
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.gpu_demand import demand_on
 from clusterq.services.gpus import summarize
+from clusterq.services.queue_place import Limit, Place, QueueReport
 from clusterq.services.vitals import Vitals
 from clusterq.slurm.claims import Claim, Claims
 from clusterq.slurm.cluster import Cluster, Node, Partition
 from clusterq.slurm.gres import parse_gpus
 from clusterq.slurm.jobs import Job
+from clusterq.slurm.priority import Factor, Share
 from clusterq.telemetry.metrics import Progress
 
 NOW = 1_800_000_000
@@ -118,6 +120,16 @@ class FixedSources(Sources):
 
     def pass_on(self, tracked, alerts):
         return []
+
+    def place_in_queue(self, job):
+        factors = {"age": Factor(310, 1000), "fair_share": Factor(4200, 10000), "qos": Factor(500, 2000)}
+        limits = [
+            Limit("QOS normal", "MaxTRESPU", "gres/gpu", 64, 48, "64 GPUs"),
+            Limit("account vision", "GrpTRES", "gres/gpu", 128, 128, "128 GPUs"),
+            Limit("partition gpu", "MaxTime", "seconds", 86400, None, "1-00:00:00 a job"),
+        ]
+        place = Place(job, job.partition, 5010, factors, 4, 23, is_partial=False)
+        return QueueReport([place], [Share("vision", "", 0.42, 0.25, 0.4)], limits)
 
     def jobs_on(self, node):
         return [JOBS[0]]

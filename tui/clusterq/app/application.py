@@ -145,6 +145,11 @@ class ClusterqApp(BaseApp):
         if isinstance(self.screen, MainScreen):
             self.screen.refresh_asked()
 
+    def action_usage(self) -> None:
+        from clusterq.app.usage import UsageDialog
+
+        self.push_screen(UsageDialog())
+
     def action_help(self) -> None:
         from clusterq.app.help import HelpDialog
 

@@ -13,6 +13,7 @@ from clusterq.slurm.claims import read_claims
 from clusterq.slurm.jobs import Job, list_jobs
 
 if TYPE_CHECKING:
+    from clusterq.services.queue_place import QueueReport
     from clusterq.telemetry.alerts import Alert
 
 
@@ -48,6 +49,11 @@ class Sources:
         from clusterq.services.alerts import pass_on
 
         return pass_on(tracked, alerts)
+
+    def place_in_queue(self, job: Job) -> "QueueReport | None":
+        from clusterq.services.queue_place import recent_report_on
+
+        return recent_report_on(job)
 
     def jobs_on(self, node: str) -> list[Job]:
         return [job for job in list_jobs(node=node) if job.nodelist and not job.has_ended]

@@ -38,7 +38,7 @@ def edit(
 
     asked, meant = as_changes(flags), job_to_change(job)
     parts = find_and_record(meant.reference)
-    edit = prepare_edit(parts, named_id(meant.reference, parts), asked)
+    edit = prepare_edit(parts, named_id(meant.reference, parts), asked, force=force)
     print_findings(edit.findings)
     status = 0 if force else edit.exit_status
     findings = list(edit.findings)

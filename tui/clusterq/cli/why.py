@@ -1,5 +1,7 @@
 """`why`."""
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -35,12 +37,19 @@ def why(
     Example: clusterq why 4711
     """
     from clusterq.services import why as service
+    from clusterq.services.queue_place import report_on_job
 
     found, tracked = service.why(reference)
+    queue = None
+    if tracked and tracked.job.state == "PENDING":
+        with suppress(ClusterqError):
+            queue = report_on_job(tracked.job)
     if json_output:
-        print_json(service.as_json(found, tracked))
-    else:
-        print_diagnosis(found, tracked, out)
+        print_json(service.as_json(found, tracked) | {"queue": queue.as_json() if queue else None})
+        return
+    if queue and queue.places and queue.places[0].place:
+        found = replace(found, notes=(*found.notes, queue.places[0].as_sentence()))
+    print_diagnosis(found, tracked, out)
 
 
 def print_why_it_failed(parts: list["TrackedJob"]) -> None:
@@ -54,6 +63,7 @@ def print_why_it_failed(parts: list["TrackedJob"]) -> None:
 
 
 def print_diagnosis(found: "Diagnosis", tracked: "TrackedJob | None", console: Console) -> None:
+    from clusterq.services.editing.remedies import edit_line
     from clusterq.services.why import resubmit_line
     from clusterq.views.diagnosis import diagnosis_view
 
@@ -67,6 +77,11 @@ def print_diagnosis(found: "Diagnosis", tracked: "TrackedJob | None", console: C
         for line in lines:
             text = "".join(part.text for part in line)
             console.file.write(text.rstrip() + "\n")
-    if tracked and found.remedy:
+    if tracked and found.remedy and found.remedy.is_in_place:
+        console.print(
+            printable(f"It keeps its place in the queue {found.remedy.description}:"), soft_wrap=True
+        )
+        console.print(printable(f"  {edit_line(tracked, found.remedy)}"), soft_wrap=True)
+    elif tracked and found.remedy:
         console.print(printable(f"Run it again {found.remedy.description}:"), soft_wrap=True)
         console.print(printable(f"  {resubmit_line(tracked, found.remedy)}"), soft_wrap=True)

@@ -73,7 +73,6 @@ def explain_pending(job: Job, cluster: Cluster | None, account_limits: AccountLi
         limit = format_duration(allowed)
         found = replace(
             found,
-            fix=f"{found.fix} In place: `scontrol update job {job.id} TimeLimit={limit}`.",
             remedy=Remedy("with the longest time allowed", {"resources.time": limit}),
         )
     has_estimate = found.will_start and job.started and job.started - time.time() < _NO_ESTIMATE

@@ -8,9 +8,10 @@ from clusterq.base.errors import ClusterqError
 from clusterq.explain.diagnosis import Diagnosis
 from clusterq.explain.remedies import remedy_for
 from clusterq.explain.sizing import smaller_request
-from clusterq.plan.merge import merge
+from clusterq.plan.merge import merge, nest
 from clusterq.plan.model import Plan
-from clusterq.plan.storage import read_values, validate
+from clusterq.plan.storage import validate
+from clusterq.runs.amended_plan import amended, amended_values
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import TrackedJob, from_files
 from clusterq.sbatch.importer.resources import import_resources
@@ -39,7 +40,7 @@ def advice_for(tracked: TrackedJob, efficiency: Efficiency) -> Remedy | None:
     if len(runs) <= len(others):
         return None
     try:
-        plan = _plan_of(tracked.run)
+        plan = _plan_of(tracked.run, tracked.job.id)
     except ClusterqError:
         return None
     was_restarted = any(task.job.restarts for task in (tracked, *others))
@@ -49,15 +50,15 @@ def advice_for(tracked: TrackedJob, efficiency: Efficiency) -> Remedy | None:
     return Remedy("with a request that fits its use", less | more) if less or more else None
 
 
-def _plan_of(run: Run) -> Plan:
+def _plan_of(run: Run, job_id: str) -> Plan:
     """Return the plan with its defaults. A script submitted unchanged is a body under its directives."""
     if run.plan_path.exists():
-        return validate(Plan, merge(read_values(run.plan_path)), "The run's plan")
+        return validate(Plan, amended_values(run, job_id), "The run's plan")
     script = Script(read_source(run.folder / run_files.SCRIPT))
     values = import_resources(list(script.request.options.values())).values
     commands = [line for line in script.lines if not line.startswith("#")]
     body = {"body": "\n".join(["true", *commands]), "resources": {"nodes": run.nodes}}
-    return validate(Plan, merge(values, body), "The run's script")
+    return validate(Plan, merge(values, body, nest(amended(run, job_id).changes)), "The run's script")
 
 
 def advice_line(tracked: TrackedJob, advice: Remedy) -> str:

@@ -15,7 +15,8 @@ from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.files import read_json, write_json
 from clusterq.base.findings import Finding
 from clusterq.base.units import number_ranges
-from clusterq.plan.storage import Values, read_values
+from clusterq.plan.storage import Values
+from clusterq.runs.amended_plan import amended_values
 from clusterq.runs.chain_links import own_terms
 from clusterq.runs.lookup import find_parts, require_known_state
 from clusterq.runs.record import Run, is_run_folder
@@ -104,7 +105,7 @@ class Replacement:
             return {}
         if not self._old_run.plan_path.exists():
             return {}
-        resources = read_values(self._old_run.plan_path).get("resources", {})
+        resources = amended_values(self._old_run).get("resources", {})
         planned = resources.get("dependency") or ""
         if not planned and parts[0].job.state != "PENDING":
             return {}

@@ -1,20 +1,25 @@
 """Where the user's waiting jobs stand in the queue, and the limits that bind them."""
 
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from clusterq.base.errors import ClusterqError
 from clusterq.base.units import counted, format_duration
 from clusterq.runs.tracking import cluster_name
 from clusterq.slurm import priority, scontrol
 from clusterq.slurm.accounting import AccountLimits, Association, read_account_limits
 from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.cluster import Partition
+from clusterq.slurm.commands import destination
 from clusterq.slurm.jobs import Job, current_user, parent_id_of
-from clusterq.slurm.priority import Factor, InLine, Share
+from clusterq.slurm.priority import Factor, InLine, Share, factor_name
 from clusterq.slurm.quotas import Measure, Usage, read_usage
 
 _OF_EACH_JOB = (Measure.EACH_JOB, Measure.EACH_NODE, Measure.JOB_MINUTES)
@@ -39,6 +44,11 @@ class Place:
         if self.is_partial:
             return f"{self.place} of your {self.in_line} in {self.partition}; others' jobs are hidden"
         return f"{self.place} of {self.in_line} in {self.partition}"
+
+    def as_sentence(self) -> str:
+        points = [f"{factor_name(name)} {factor.points}" for name, factor in self.factors.items()]
+        of_what = f": {', '.join(points)}" if points else ""
+        return f"Its place in the queue is {self.in_words()}. Its priority is {self.priority}{of_what}."
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -87,6 +97,19 @@ class QueueReport:
 def report_on_job(job: Job) -> QueueReport:
     """Return the place of one waiting job, with its account's share and the limits that bind it."""
     return _report([job], job.user, job)
+
+
+def recent_report_on(job: Job) -> QueueReport | None:
+    """Return the report for a screen that asks again and again. It is None while Slurm does not answer."""
+    # Slurm's estimate of the start moves all the time, and is no part of the report.
+    return _report_in_minute(job._replace(started=None), int(time.monotonic() // 60), destination())
+
+
+@lru_cache(maxsize=8)
+def _report_in_minute(job: Job, _minute: int, _destination: object) -> QueueReport | None:
+    with suppress(ClusterqError):
+        return report_on_job(job)
+    return None
 
 
 def report_on_user(waiting: Sequence[Job]) -> QueueReport:

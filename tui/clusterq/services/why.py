@@ -18,7 +18,7 @@ from clusterq.explain.failure import diagnose_logs
 from clusterq.explain.job import explain_ended, explain_requeue, explain_running
 from clusterq.explain.pending import explain_pending
 from clusterq.explain.remedies import remedy_for
-from clusterq.plan.flags import PANELS
+from clusterq.plan.flag_words import flag_words
 from clusterq.runs.lookup import refresh, require_known_state
 from clusterq.runs.names import means_job
 from clusterq.runs.record import Run
@@ -26,6 +26,7 @@ from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.chains.overview import left_waiting
 from clusterq.services.chains.waiting import explain_refused_inputs, explain_wait
+from clusterq.services.editing.remedies import edit_line, in_place_if_possible
 from clusterq.services.job_replace import waiting_for
 from clusterq.services.jobs import find_and_record, group_of_all, tasks_in_words
 from clusterq.services.planning import Planner, describe_start, only_tasks_of, values_of_run
@@ -34,7 +35,7 @@ from clusterq.slurm.jobs import Job
 from clusterq.workloads.remedy import Remedy
 
 _NO_FAILURE = ("COMPLETED", "CANCELLED", "UNKNOWN")
-# A shape has to gain this much to be worth losing the job's place in the queue.
+# A shape has to gain this much to be worth a change, which may cost the job its place in the queue.
 _WORTHWHILE_SECONDS = 300
 # By default, Slurm puts off its look at a new batch job for up to 3 s (batch_sched_delay).
 _PAUSES_FOR_A_REASON = (0.5, 1, 1, 2)
@@ -116,7 +117,7 @@ def _for_tasks(found: Diagnosis, job_id: str, run: Run) -> Diagnosis:
 
 def why_job(tracked: TrackedJob) -> Diagnosis:
     """Explain one job or task. This reads whole logs and may ask Slurm, so the app calls it from a worker."""
-    found, job = _diagnose(tracked), tracked.job
+    found, job = in_place_if_possible(_diagnose(tracked), tracked), tracked.job
     if tracked.run:
         found = _for_tasks(found, job.id, tracked.run)
     named = job.id.partition("_[")[0] or "JOB"
@@ -153,7 +154,7 @@ def _diagnose(tracked: TrackedJob) -> Diagnosis:
         # A run whose plan cannot be read, or that has none, still gets its diagnosis.
         with suppress(ClusterqError):
             cluster = read_cluster()
-            plan = planner.draft(values_of_run(tracked.run)).plan
+            plan = planner.draft(values_of_run(tracked.run, job.id)).plan
             account_limits = planner.account_limits if cluster else None
             remedy = remedy_for(found, plan, cluster, account_limits)
             return replace(found, remedy=remedy)
@@ -162,25 +163,11 @@ def _diagnose(tracked: TrackedJob) -> Diagnosis:
 
 def resubmit_line(tracked: TrackedJob, remedy: Remedy) -> str:
     """Return the command line that submits the job again with the remedy's changes."""
-    spellings = {}
-    for flags in PANELS.values():
-        for flag in flags:
-            spellings[flag.key] = flag.spellings.split()[0]
     named = tracked.whole_id if tracked.has_its_id else tracked.reference
     words = ["clusterq", "resubmit", named]
     if _has_a_place(tracked):
         words.append("--replace")
-    for key, value in remedy.changes.items():
-        if isinstance(value, bool):
-            # A switch is spelled --on/--off.
-            on_and_off = spellings[key].split("/")
-            words.append(on_and_off[0] if value else on_and_off[1])
-        elif key != "command":
-            items = value if isinstance(value, list) else [value]
-            words += [f"{spellings[key]}={item}" for item in items]
-    if "command" in remedy.changes:
-        words += ["--", *remedy.changes["command"]]
-    return shlex.join(words)
+    return shlex.join([*words, *flag_words(remedy.changes)])
 
 
 def _has_a_place(tracked: TrackedJob) -> bool:
@@ -200,13 +187,15 @@ def as_json(found: Diagnosis, tracked: TrackedJob | None) -> dict[str, Any]:
         if line.path:
             location = {"file": str(line.path), "offset": line.offset}
         report["locations"].append(location)
-    report.update(remedy=None, job_id=None, resubmit=None)
+    report.update(remedy=None, job_id=None, resubmit=None, edit=None)
     if found.remedy:
         report["remedy"] = {"description": found.remedy.description, "values": found.remedy.values}
     if tracked:
         report["job_id"] = tracked.job.id
-    if tracked and found.remedy:
+    if tracked and tracked.run and found.remedy:
         report["resubmit"] = resubmit_line(tracked, found.remedy)
+    if tracked and found.remedy and found.remedy.is_in_place:
+        report["edit"] = edit_line(tracked, found.remedy)
     return report
 
 
@@ -214,14 +203,14 @@ def _with_sooner_shape(found: Diagnosis, tracked: TrackedJob, planner: Planner) 
     """Add the remedy of asking for the same number of GPUs in another shape, if one would start sooner."""
     job, run = tracked.job, tracked.run
     if not run or not run.plan_path.exists():
-        return replace(found, remedy=None)
+        return found
     shape_matters = found.kind in ("nodes-unavailable", "request-unsatisfiable")
     # Backfill may give a job its start time before the main scheduler has given it a reason.
     waits_for_room = job.reason in ("Priority", "Resources") or (not job.reason and bool(found.start))
     if found.remedy or not job.gpus or not (shape_matters or waits_for_room):
         return found
     try:
-        values = values_of_run(run)
+        values = values_of_run(run, job.id)
         resources = planner.draft(values).plan.resources
         shapes = planner.shapes(values, total_gpus=job.gpus)
     except ClusterqError:

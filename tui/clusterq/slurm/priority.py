@@ -63,6 +63,10 @@ class Share(NamedTuple):
     account_usage: float | None
 
 
+def factor_name(key: str) -> str:
+    return key.upper() if key in ("qos", "tres") else key.replace("_", " ")
+
+
 def read_line() -> list[InLine]:
     """List every waiting job that the site shows, once for each of its partitions."""
     argv = ["squeue", "--noheader", "--all", "--states=PENDING", "--priority", "--format=%i|%A|%u|%P|%Q|%r"]

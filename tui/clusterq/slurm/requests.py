@@ -27,6 +27,8 @@ _TEXTS = {
 _COUNTS = ("nodes", "ntasks_per_node", "cpus_per_task")
 # What users write there could pass for a field.
 _FREE_TEXT = re.compile(r"\b(?:JobName|Command|SubmitLine|WorkDir|Std\w+|\w*Comment|Extra)=.*")
+# Without accounting, newer controllers refuse a new partition at random, before they have changed anything.
+_TRIES = 8
 _GRES_PREFIX = re.compile(r"^gres[:/]")
 
 
@@ -123,6 +125,11 @@ def update_settings(record: JobRecord, wanted: Request, keys: Collection[str]) -
     settings = [f"{name}={wanted[key]}" for key, name in _TEXTS.items() if key in keys]
     if "time" in keys:
         settings.append(f"TimeLimit={wanted.get('time', 'UNLIMITED')}")
+    if "nodes" in keys:
+        nodes = wanted.get("nodes")
+        settings.append(
+            f"NumNodes={nodes}-{nodes}" if nodes else f"NumNodes={record.fields.get('NumNodes', 1)}"
+        )
     if "dependency" in keys:
         settings.append(f"Dependency={wanted['dependency']}")
     if "mem" in keys and "mem" in wanted:
@@ -154,14 +161,28 @@ def _counts(record: JobRecord, wanted: Request) -> list[str]:
     per_node, cpus = wanted.get("ntasks_per_node"), wanted.get("cpus_per_task", 1)
     tasks = record.fixed_tasks or nodes * (per_node or 1)
     settings = [f"NumTasks={tasks}", f"NumCPUs={tasks * cpus}", f"MinCPUsNode={(per_node or 1) * cpus}"]
-    if "nodes" in wanted or wanted.get("nodes") != record.request.get("nodes"):
-        settings.append(f"NumNodes={nodes}-{nodes}")
     settings.append(f"CPUsPerTask={cpus}")
     if per_node:
         settings.append(f"TasksPerNode={per_node}")
     return settings
 
 
+def updates_fully() -> bool:
+    """Tell whether this Slurm renews SLURM_NTASKS after an update, and replaces a request for GPUs.
+
+    22.05 lays the new GPUs over the old, so that a job needs both types and never starts. 24.11 is the
+    oldest release that was seen to do both right.
+    """
+    release = re.match(r"(\d+)\.(\d+)", scontrol.read_config().get("SLURM_VERSION", ""))
+    return bool(release and (int(release[1]), int(release[2])) >= (24, 11))
+
+
 def update_job(job_id: str, settings: list[str]) -> None:
     """Send one update. If Slurm refuses one setting, it may have taken others."""
-    commands.run("scontrol", "update", f"JobId={job_id}", *settings)
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            commands.run("scontrol", "update", f"JobId={job_id}", *settings)
+            return
+        except SlurmRefused as refusal:
+            if not tries_left or "temporarily unavailable" not in refusal.cause:
+                raise

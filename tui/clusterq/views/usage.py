@@ -9,6 +9,7 @@ from rich.text import Text
 
 from clusterq.base.text import printable
 from clusterq.base.units import counted
+from clusterq.slurm.priority import factor_name
 from clusterq.views.meters import meter
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 _BAR = 16
 _MOST_JOBS = 12
-_FACTOR_NAMES = {"qos": "QOS", "tres": "TRES"}
 
 Cell = str | Text
 
@@ -42,10 +42,6 @@ def _with_note(tables: list[Table], note: str | None) -> RenderableType:
     return Group(*tables, *([Text(printable(note), "dim")] if note else []))
 
 
-def _factor_name(name: str) -> str:
-    return _FACTOR_NAMES.get(name, name.replace("_", " "))
-
-
 def priority_view(report: "QueueReport") -> RenderableType:
     """Draw one job's place, and each factor against the most that any can give."""
     if not report.places:
@@ -64,7 +60,7 @@ def priority_view(report: "QueueReport") -> RenderableType:
     for name, (points, weight) in place.factors.items():
         bar = _bar(abs(points) / most, "red" if points < 0 else "blue")
         rows.append(
-            [Text(_factor_name(name), "dim"), str(points), bar, Text(f"of {weight}" if weight else "", "dim")]
+            [Text(factor_name(name), "dim"), str(points), bar, Text(f"of {weight}" if weight else "", "dim")]
         )
     if rows:
         tables.append(_table(rows, right=[1]))
@@ -104,7 +100,7 @@ def _waiting_view(report: "QueueReport") -> RenderableType:
     for place in places:
         points = [str(place.factors[name].points) if name in place.factors else "" for name in names]
         rows.append([place.job.id, place.job.name, place.in_words(), str(place.priority), *points])
-    headings = ["job", "name", "place", "priority", *map(_factor_name, names)]
+    headings = ["job", "name", "place", "priority", *map(factor_name, names)]
     notes = [report.notes.get("priority", "")]
     if len(report.places) > len(places):
         notes.insert(0, f"And {len(report.places) - len(places)} more.")

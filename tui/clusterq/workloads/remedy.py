@@ -8,10 +8,12 @@ from clusterq.plan.merge import nest
 
 @dataclass(frozen=True)
 class Remedy:
-    """Changes for a resubmit: dotted keys of a plan, and their new values."""
+    """Changes for an edit or a resubmit: dotted keys of a plan, and their new values."""
 
     description: str
     changes: dict[str, Any]
+    # The job waits, and `edit` can make the changes.
+    is_in_place: bool = False
 
     @property
     def values(self) -> dict[str, Any]:

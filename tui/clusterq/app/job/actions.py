@@ -109,6 +109,15 @@ class JobActionsScreen(MainScreen):
         if self.job:
             self.attempt(enter_job(self.app, self.job))
 
+    def action_change(self) -> None:
+        self.attempt(self._change(self.targets()))
+
+    async def _change(self, targets: list[TrackedJob]) -> None:
+        from clusterq.app.job.edit_dialog import edit_jobs
+
+        if await edit_jobs(self.app, targets):
+            self.acted()
+
     def action_resubmit(self) -> None:
         if self.job:
             self.attempt(self.resubmit(self.job, {}))

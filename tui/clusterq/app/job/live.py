@@ -1,4 +1,6 @@
-"""What a job's files say of it, read again and again off the app's thread. Only `sample` asks Slurm anything."""
+"""What a job's files say of it, read again and again off the app's thread. Slurm is asked only
+for a sample, and once a minute for a waiting job's place.
+"""
 
 import asyncio
 import os
@@ -13,6 +15,7 @@ from clusterq.base.errors import ClusterqError
 from clusterq.runs.events import EventReader, RankStatus
 from clusterq.runs.tracking import TrackedJob
 from clusterq.slurm.cluster import Cluster
+from clusterq.slurm.jobs import Job
 from clusterq.telemetry.alerts import Alert, alerts_of
 from clusterq.telemetry.metrics import Metrics
 from clusterq.telemetry.metrics_reader import MetricsReader, glance
@@ -21,6 +24,7 @@ from clusterq.telemetry.resources_reader import ResourcesReader
 
 if TYPE_CHECKING:
     from clusterq.explain.diagnosis import Diagnosis
+    from clusterq.services.queue_place import QueueReport
     from clusterq.telemetry.efficiency import Efficiency
     from clusterq.workloads.remedy import Remedy
 
@@ -50,6 +54,7 @@ class Reading:
     log_lines: int | None = None
     # Why the job waits or failed.
     diagnosis: "Diagnosis | None" = None
+    queue: "QueueReport | None" = None
     efficiency: "Efficiency | None" = None
     # What to ask for next time.
     advice: "Remedy | None" = None
@@ -69,6 +74,7 @@ class LiveJob:
         self,
         tracked: TrackedJob,
         cluster: Callable[[], Cluster | None],
+        place_in_queue: "Callable[[Job], QueueReport | None]",
         is_watched: Callable[[], bool],
         on_change: Callable[[], None],
     ) -> None:
@@ -79,6 +85,7 @@ class LiveJob:
         self._metrics_reader = MetricsReader.of_job(tracked)
         self._events = EventReader(tracked.run.folder) if tracked.run and is_quantization(tracked) else None
         self._cluster, self._on_change = cluster, on_change
+        self._place_in_queue = place_in_queue
         self._judged_state: tuple[object, ...] = ()
         self._is_behind = False
         self._wakers: list[asyncio.Event] = []
@@ -109,7 +116,7 @@ class LiveJob:
         await asyncio.gather(
             self._repeat(self._read_metrics, self._read_latest),
             self._repeat(self._read_history),
-            self._repeat(self._judge),
+            self._repeat(self._judge, self._read_place),
         )
 
     async def _repeat(self, *reads: Callable[[], Changes]) -> None:
@@ -163,6 +170,11 @@ class LiveJob:
     def _read_history(self) -> Changes:
         history = self.resources_reader.history()
         return {} if history is self.reading.history else {"history": history}
+
+    def _read_place(self) -> Changes:
+        job = self.tracked.job
+        report = self._place_in_queue(job) if job.state == "PENDING" else None
+        return {} if report is self.reading.queue else {"queue": report}
 
     def _judge(self) -> Changes:
         """Explain a wait or an end, once for each state, from the nodes as the app last saw them."""

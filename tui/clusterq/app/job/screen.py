@@ -56,7 +56,13 @@ class JobScreen(TabHost):
         if self._live is None:
             from clusterq.app.job.live import LiveJob
 
-            self._live = LiveJob(self._tracked, self._known_nodes, self._is_watching, self._live_changed)
+            self._live = LiveJob(
+                self._tracked,
+                self._known_nodes,
+                self.app.sources.place_in_queue,
+                self._is_watching,
+                self._live_changed,
+            )
             self.run_worker(self._live.run, group="live", exclusive=True)  # type: ignore[arg-type]
         return self._live
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from clusterq.base.errors import BadInput, ClusterqError
-from clusterq.base.findings import Finding, errors_in
+from clusterq.base.errors import ClusterqError
+from clusterq.base.findings import Finding
 from clusterq.plan.links import Links
 from clusterq.runs.amendments import Amendment, record_amendment
 from clusterq.runs.chain_links import (
@@ -19,15 +19,13 @@ from clusterq.runs.chain_links import (
     followers_of,
     join_chain,
     origin_of,
-    own_terms,
     read_links,
     relate,
     save_links,
     stage_name,
 )
 from clusterq.runs.record import Run
-from clusterq.runs.tracking import TrackedJob
-from clusterq.services.chains.linking import RULE, comes_after_itself, waits_for
+from clusterq.services.chains.linking import RULE, comes_after_itself
 from clusterq.services.chains.standing import Queue, Standing, as_awaited, in_words
 from clusterq.services.chains.stored_plan import store_plan, with_latest_outputs
 from clusterq.slurm.arrays import task_numbers, without_throttle
@@ -190,21 +188,11 @@ def follower_ids(run: Run) -> set[str]:
     return {(follower.job_id or "").partition("_")[0] for follower in followers_of(origin_of(run))}
 
 
-def wait_instead(tracked: TrackedJob, references: list[str], dependency: str | None = None) -> list[Finding]:
-    """Change in place what a waiting job comes after. Its other terms stay, unless `dependency` gives new ones."""
-    run, job_id = tracked.run, without_throttle(tracked.job.id)
-    if dependency is None:
-        present = Queue().dependency_of(tracked.job)
-        dependency = str(own_terms(run, present) if run else present)
-    waits = waits_for(references, dependency if references else None)
-    if errors := errors_in(waits.findings):
-        raise BadInput(errors[0].message, errors[0].fix.partition(" With --force")[0])
-    links = waits.links
-    set_dependency(job_id, ",".join(filter(None, [dependency, links.dependency])))
-    if run:
-        _unpark(job_id, [run])
+def record_new_after(job_id: str, runs: list[Run], links: Links) -> None:
+    """Record what waiting runs come after, once Slurm has their new dependency."""
+    _unpark(job_id, runs)
+    for run in runs:
         changed = replace(read_links(run.folder), after=links.after)
         save_links(run.folder, changed)
         join_chain(run.folder, changed)
         record_amendment(run, Amendment("edit", {"after": ",".join(item.name for item in links.after)}))
-    return waits.findings

@@ -152,7 +152,7 @@ def _fix(root: Wait, waiter: TrackedJob) -> str:
     if root.is_hopeless:
         return (
             f"Cancel job {waiting_id}, name another job with `clusterq edit {waiting_id} --after JOB`, "
-            f"or let it run with `scontrol update job {waiting_id} Dependency=`."
+            f"or let it run with `clusterq edit {waiting_id} -d ''`."
         )
     if speaker and speaker.job.is_held:
         return f"Let that job start with `clusterq release {root.standing.job_id}`."

@@ -6,19 +6,21 @@ the priority that it has gained by waiting.
 """
 
 import re
-from contextlib import suppress
+from collections.abc import Collection
 
 from clusterq.base.errors import ClusterqError, Interrupted, SlurmUnreachable
 from clusterq.base.findings import Finding
 from clusterq.base.units import number_ranges
 from clusterq.runs.amendments import Amendment, record_amendment
 from clusterq.runs.changes_in_slurm import record_with_counts
+from clusterq.services.chains.handover import record_new_after
 from clusterq.services.editing.new_plan import is_same
 from clusterq.services.editing.prepare import Edit, Update
+from clusterq.services.editing.targets import Target
 from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.commands import SlurmRefused
 from clusterq.slurm.jobs import current_user
-from clusterq.slurm.requests import JobRecord, read_records, update_job, update_settings
+from clusterq.slurm.requests import JobRecord, Request, read_records, update_job, update_settings
 
 _TOO_LATE = re.compile("no longer pending|already finished")
 
@@ -50,14 +52,8 @@ def apply_edit(edit: Edit) -> list[Finding]:
 
 def _send(edit: Edit, update: Update) -> list[JobRecord]:
     """Return the records that have the change. Those that started before it came are not among them."""
-    target, refusal = update.target, None
-    try:
-        update_job(
-            target.job_id,
-            update_settings(target.record, target.record.request | update.wanted, update.wanted),
-        )
-    except SlurmRefused as error:
-        refusal = error
+    target = update.target
+    refusal = _update(target, target.record.request | update.wanted, update.wanted)
     records = _read_back(update)
     untouched = [record for record in records if _not_taken(update, record)]
     # Of a job that started just before, Slurm refuses the whole update.
@@ -75,6 +71,19 @@ def _send(edit: Edit, update: Update) -> list[JobRecord]:
                 raise SlurmRefused(cause, f"Leave out --{names}.")
             raise SlurmRefused(cause, target.how_to_replace(edit.asked))
     return [record for record in records if record not in overtaken]
+
+
+def _update(target: Target, request: Request, names: Collection[str]) -> SlurmRefused | None:
+    """Return Slurm's refusal, if there is one. A task that has started does not keep the others from the change."""
+    too_late = None
+    for job_id in target.ids_to_update(names):
+        try:
+            update_job(job_id, update_settings(target.record, request, names))
+        except SlurmRefused as refusal:
+            if not _TOO_LATE.search(refusal.cause):
+                return refusal
+            too_late = refusal
+    return too_late
 
 
 def _read_back(update: Update) -> list[JobRecord]:
@@ -117,9 +126,7 @@ def _put_back(updates: list[Update]) -> str:
     for update in updates:
         target = update.target
         if names := _differing(update):
-            # A refusal shows in what is read back.
-            with suppress(SlurmRefused):
-                update_job(target.job_id, update_settings(target.record, target.record.request, names))
+            _update(target, target.record.request, names)
             stuck |= {f"{name} of job {target.job_id}" for name in _differing(update)}
     if stuck:
         return f"Slurm kept a part, and would not put it back: the {', the '.join(sorted(stuck))}."
@@ -161,6 +168,8 @@ def _record(edit: Edit, update: Update, records: list[JobRecord]) -> list[Findin
                 Finding("adjusted", "warning", f"Slurm made the {name} {value}, not {update.wanted[name]}.")
             )
     try:
+        if update.links:
+            record_new_after(target.job_id, target.runs, update.links)
         for run in target.runs:
             if run.task and int(run.task) not in tasks:
                 continue

@@ -4,21 +4,23 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from clusterq.base.errors import BadInput
+from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.findings import Finding, errors_in
 from clusterq.base.units import counted, format_duration, parse_duration
 from clusterq.plan.editable import EDITABLE
 from clusterq.plan.flag_words import flag_words
+from clusterq.plan.links import Links
 from clusterq.plan.storage import Values
 from clusterq.runs.amendments import Changes
 from clusterq.runs.lookup import require_known_state
 from clusterq.runs.tracking import TrackedJob
+from clusterq.services.editing.after import new_after
 from clusterq.services.editing.dependency import check_dependency
 from clusterq.services.editing.new_plan import has_plan, new_plan
 from clusterq.services.editing.script_fit import check_script, check_warning_time
 from clusterq.services.editing.targets import Target, find_targets
 from clusterq.services.planning import Planner
-from clusterq.slurm.requests import Request
+from clusterq.slurm.requests import Request, updates_fully
 from clusterq.workloads.checks import BAD_INPUT_RULES
 
 
@@ -30,6 +32,8 @@ class Update:
     # The same in the plan's terms, and those keys that only follow another.
     changes: Changes
     defaulted: list[str]
+    # What it comes after, if that changes.
+    links: Links | None
 
 
 @dataclass
@@ -41,6 +45,7 @@ class Edit:
     findings: list[Finding] = field(default_factory=list)
     # Every part that was named, also those that have started or ended.
     parts: Sequence[TrackedJob] = ()
+    is_forced: bool = False
 
     @property
     def exit_status(self) -> int:
@@ -90,11 +95,11 @@ def as_changes(values: Values) -> Changes:
     return asked
 
 
-def prepare_edit(parts: Sequence[TrackedJob], job_id: str, asked: Changes) -> Edit:
+def prepare_edit(parts: Sequence[TrackedJob], job_id: str, asked: Changes, *, force: bool = False) -> Edit:
     if not asked:
         raise BadInput("There is nothing to change.", "Give a flag, such as -t 8:00:00, -p, -N or -d.")
     require_known_state(list(parts))
-    edit, planner = Edit(job_id, asked, parts=parts), Planner()
+    edit, planner = Edit(job_id, asked, parts=parts, is_forced=force), Planner()
     for target in _targets_to_change(edit):
         _add_update(edit, target, planner)
     edit.findings = list(dict.fromkeys(edit.findings))
@@ -131,12 +136,18 @@ def _add_update(edit: Edit, target: Target, planner: Planner) -> None:
     edit.findings += check_warning_time(target, asked)
     if any(finding.rule == "warning-time" for finding in errors_in(edit.findings)):
         raise BadInput(edit.findings[-1].message, edit.findings[-1].fix)
-    plan = new_plan(target, asked, planner)
+    plan = new_plan(target, {key: value for key, value in asked.items() if key != "after"}, planner)
+    if after := new_after(target, asked):
+        plan.wanted["dependency"] = after.dependency
+        edit.findings += after.findings
     if not plan.wanted:
         return
     if target.record.state == "PENDING":
         edit.findings += plan.findings(planner)
-        edit.findings += check_script(target, asked, plan, planner)
+        # Unlike a check, this is not to be forced. An unknown type is told first, since no new job would get it.
+        if not errors_in(edit.findings) or edit.is_forced:
+            _require_gpus_can_change(target, plan.wanted, asked)
+        edit.findings += check_script(target, asked, plan)
     else:
         edit.findings += _check_time_left(target, plan.wanted["time"])
     if "dependency" in plan.wanted:
@@ -151,7 +162,20 @@ def _add_update(edit: Edit, target: Target, planner: Planner) -> None:
         edit.findings.append(
             Finding("share", "note", "Its CPUs and memory stay as they are.", "-c and --mem change them.")
         )
-    edit.updates.append(Update(target, plan.wanted, plan.changes, plan.defaulted))
+    edit.updates.append(
+        Update(target, plan.wanted, plan.changes, plan.defaulted, after.links if after else None)
+    )
+
+
+def _require_gpus_can_change(target: Target, wanted: Request, asked: Changes) -> None:
+    drops_old = target.record.request["gpus_per_node"] and (
+        "gpu_type" in wanted or wanted.get("gpus_per_node") == 0
+    )
+    if drops_old and not updates_fully():
+        cause = (
+            "This release of Slurm cannot change the type of a waiting job's GPUs, or take all of them away."
+        )
+        raise ClusterqError(cause, target.how_to_replace(asked))
 
 
 def _check_time_left(target: Target, limit: str) -> list[Finding]:

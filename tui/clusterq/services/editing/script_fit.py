@@ -11,7 +11,7 @@ from clusterq.base.units import format_duration, parse_duration
 from clusterq.plan.draft import Draft
 from clusterq.plan.script.ending import NOTE_REQUEST
 from clusterq.plan.script.requeue import EARLY_SECONDS
-from clusterq.plan.storage import read_values
+from clusterq.plan.storage import Values, read_values
 from clusterq.runs.amendments import Changes
 from clusterq.sbatch.lint import lint
 from clusterq.sbatch.options import SlurmOption
@@ -19,10 +19,9 @@ from clusterq.sbatch.script import Script
 from clusterq.sbatch.source import parse_source
 from clusterq.services.editing.new_plan import NewPlan, has_plan
 from clusterq.services.editing.targets import Target
-from clusterq.services.planning import Planner
 from clusterq.slurm.batch_script import read_batch_script
-from clusterq.slurm.requests import Request
-from clusterq.slurm.scontrol import read_config
+from clusterq.slurm.requests import Request, updates_fully
+from clusterq.workloads.draft import with_values
 from clusterq_ptq.spec import run_files
 
 _RULE = "fixed-in-script"
@@ -59,7 +58,7 @@ def check_warning_time(target: Target, asked: Changes) -> list[Finding]:
     return [Finding("warning-time", "error", message, target.how_to_replace(asked))]
 
 
-def check_script(target: Target, asked: Changes, plan: NewPlan, planner: Planner) -> list[Finding]:
+def check_script(target: Target, asked: Changes, plan: NewPlan) -> list[Finding]:
     if not plan.wanted.keys() & _COUNTS:
         return []
     before, fix = target.record.request, target.how_to_replace(asked)
@@ -71,7 +70,7 @@ def check_script(target: Target, asked: Changes, plan: NewPlan, planner: Planner
         return [Finding(_RULE, "error", message, fix)]
     text = _script_of(target)
     causes = list(_stale_variables(target, text, after)) if NOTE_REQUEST not in text else []
-    if run and has_plan(target) and _differs(planner.draft(read_values(run.plan_path)), plan.after):
+    if run and has_plan(target) and _differs(read_values(run.plan_path), plan.after):
         causes.append("Its script was written for the old counts.")
     if target.record.fixed_tasks and "nodes" in plan.wanted:
         causes.append(f"The job has {target.record.fixed_tasks} tasks, whatever its nodes.")
@@ -100,9 +99,10 @@ def _script_of(target: Target) -> str:
     return ""
 
 
-def _differs(submitted: Draft, edited: Draft) -> bool:
+def _differs(submitted: Values, edited: Draft) -> bool:
     """Tell whether the edited plan would have got other commands."""
-    texts = [_COMMENT_OR_PAUSE.sub("", draft.script) for draft in (submitted, edited)]
+    old_counts = {f"resources.{name}": submitted["resources"].get(name, "") for name in _COUNTS}
+    texts = [_COMMENT_OR_PAUSE.sub("", draft.script) for draft in (with_values(edited, old_counts), edited)]
     if edited.plan.resources.gpus_per_node:
         # Slurm then sets the variable.
         texts = [_GPU_FALLBACK.sub("", text) for text in texts]
@@ -117,7 +117,7 @@ def _stale_variables(target: Target, text: str, after: Request) -> Iterator[str]
     if "ntasks_per_node" in before and after["ntasks_per_node"] != before["ntasks_per_node"]:
         stale.append("SLURM_NTASKS_PER_NODE")
     names_tasks = "ntasks_per_node" in before or "ntasks" in directives
-    if names_tasks and after.get("nodes") != before.get("nodes") and not _renews_task_count():
+    if names_tasks and after.get("nodes") != before.get("nodes") and not updates_fully():
         stale += ["SLURM_NTASKS", "SLURM_NPROCS"]
     has_other_gpus = any(after[key] != before[key] for key in ("gpus_per_node", "gpu_type"))
     if has_other_gpus and before["gpus_per_node"] and not directives.gres_gpus:
@@ -128,11 +128,6 @@ def _stale_variables(target: Target, text: str, after: Request) -> Iterator[str]
     tasks = before.get("ntasks_per_node", 0)
     if 1 < tasks == before["gpus_per_node"] != after["gpus_per_node"] and after["ntasks_per_node"] == tasks:
         yield f"The job starts {tasks} tasks on a node, one for each GPU, and would go on doing so."
-
-
-def _renews_task_count() -> bool:
-    release = re.match(r"(\d+)\.(\d+)", read_config().get("SLURM_VERSION", ""))
-    return bool(release and (int(release[1]), int(release[2])) >= (24, 11))
 
 
 def _new_faults(text: str, before: Request, after: Request) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from clusterq.base.units import number_ranges
@@ -12,7 +12,7 @@ from clusterq.runs.changes_in_slurm import record_changes
 from clusterq.runs.lookup import id_meant
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import TrackedJob
-from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.arrays import task_numbers, without_throttle
 from clusterq.slurm.jobs import JOB_ID
 from clusterq.slurm.requests import JobRecord, read_records
 
@@ -25,6 +25,7 @@ class Target:
     parts: list[TrackedJob] = field(default_factory=list)
     tasks: set[int] = field(default_factory=set)
     is_whole_array: bool = False
+    is_one_record: bool = True
 
     @property
     def tracked(self) -> TrackedJob:
@@ -44,6 +45,13 @@ class Target:
             return parent_id
         tasks = number_ranges(self.tasks)
         return f"{parent_id}_{tasks}" if tasks.isdecimal() else f"{parent_id}_[{tasks}]"
+
+    def ids_to_update(self, keys: Collection[str]) -> list[str]:
+        """scontrol changes the nodes of one record at a time, and anything else of many."""
+        resizes = not {"nodes", "nodelist"}.isdisjoint(keys)
+        if resizes and self.tasks and not (self.is_whole_array and self.is_one_record):
+            return [f"{self.tracked.job.parent_id}_{task}" for task in sorted(self.tasks)]
+        return [self.job_id]
 
     def own(self, records: list[JobRecord]) -> list[JobRecord]:
         if self.tasks:
@@ -67,6 +75,14 @@ def named_id(reference: str, parts: Sequence[TrackedJob]) -> str:
     if run and run.group and len(parts) > 1 and not JOB_ID.fullmatch(reference):
         return run.group
     return id_meant(reference, parts[0])
+
+
+def name_of(parts: Sequence[TrackedJob]) -> str:
+    """Return what to call jobs that were chosen from a list."""
+    if len(parts) == 1:
+        return without_throttle(parts[0].job.id)
+    wholes = [part.run.group if part.run and part.run.group else part.job.parent_id for part in parts]
+    return ",".join(dict.fromkeys(wholes))
 
 
 def find_targets(parts: Sequence[TrackedJob]) -> list[Target]:
@@ -100,4 +116,5 @@ def _targets_in(records: list[JobRecord], parts: list[TrackedJob]) -> list[Targe
             alike[record.raw_id] = Target(record, own)
     for target in alike.values():
         target.is_whole_array = target.tasks == all_tasks
+        target.is_one_record = len(records) == 1
     return list(alike.values())

@@ -55,6 +55,7 @@ class Overview:
         cells: list[Row] = []
         if job.state == "PENDING":
             rows += self._waiting()
+            rows += self._standing(self._room(rows))
             if not self.reading.log_lines:
                 return rows + self._request(self.height - height_of(rows))
         else:
@@ -82,6 +83,27 @@ class Overview:
                 view = Group(Text(found.summary), *map(Text, found.notes), Text(found.fix, "dim"))
             note = [(f"{self.key_for('job.why')} looks for a way to start sooner", "dim")]
             rows.append(self._fitted(Box("Why it waits", view, note=note, colour="yellow")))
+        return rows
+
+    def _standing(self, room: int) -> list[Row]:
+        """Return the job's priority, beside or above the share and the limits."""
+        report = self.reading.queue
+        if not report or not report.places or room <= FRAME_LINES:
+            return []
+        from clusterq.views.usage import limits_view, priority_view, shares_view
+
+        priority = Box(
+            "Priority",
+            priority_view(report),
+            note=[(f"{self.key_for('job.change')} edits it in place", "dim")],
+        )
+        note = [(f"{self.key_for('app.usage')} shows all usage", "dim")]
+        limits = Box("Fair share and limits", Group(shares_view(report), limits_view(report)), note=note)
+        if self.width >= WIDE:
+            return [fitted_row([priority._replace(width=self.width * 2 // 5), limits], self.width, room)]
+        rows = [fitted_row([priority], self.width, room)]
+        if (left := room - height_of(rows)) > FRAME_LINES + 1:
+            rows.append(fitted_row([limits], self.width, left))
         return rows
 
     def _request(self, room: int) -> list[Row]:

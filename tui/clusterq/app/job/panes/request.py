@@ -11,7 +11,8 @@ from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_user_bytes
 from clusterq.base.units import counted, format_duration
 from clusterq.plan.secrets import hide_credentials, redact, redact_variable
-from clusterq.plan.storage import Values, read_values
+from clusterq.plan.storage import Values
+from clusterq.runs.amended_plan import amended_values
 from clusterq.runs.tracking import TrackedJob
 from clusterq_ptq.spec import run_files
 
@@ -25,7 +26,7 @@ _NOT_A_WORKLOAD = ("resources", "runtime", "launch", "requeue")
 def plan_of(tracked: TrackedJob) -> Values:
     """Return the job's plan, which is empty if it has none that can be read."""
     try:
-        return read_values(tracked.run.plan_path) if tracked.run else {}
+        return amended_values(tracked.run, tracked.job.id) if tracked.run else {}
     except ClusterqError:
         return {}
 

@@ -53,7 +53,7 @@ _LOG_KEYS = {
 }
 _WHY_KEYS = {
     "why.evidence": KeySpec("enter", "show in the log", "Jump to the evidence in the log"),
-    "why.remedy": KeySpec("s", "resubmit with the fix", "Resubmit with the remedy"),
+    "why.remedy": KeySpec("s", "apply the fix", "Edit the job in place with the remedy, or resubmit it"),
 }
 _DASHBOARD_KEYS = {
     "dashboard.adopt": KeySpec("a", "ask for that next time", "Open the plan with the advised request"),

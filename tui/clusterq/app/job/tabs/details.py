@@ -9,6 +9,7 @@ from clusterq.app.job.tab import TextTab
 from clusterq.app.widgets.screens import WIDE
 from clusterq.app.wording import facts, job_facts
 from clusterq.runs.tracking import TrackedJob
+from clusterq.views.usage import job_view
 
 
 class DetailsTab(TextTab):
@@ -21,6 +22,8 @@ class DetailsTab(TextTab):
         asked = [*request.request_facts(tracked, plan), restarts]
         left = _sections({"Job": known, "Command": request.command_facts(tracked, plan)})
         right = _sections({"Request": asked, "Environment": request.environment_facts(plan)})
+        if tracked.job.state == "PENDING" and (report := self.app.sources.place_in_queue(tracked.job)):
+            left = Group(left, "", job_view(report))
         if self.app.size.width < WIDE:
             return Group(left, "", right)
         columns = Table.grid(padding=(0, 4), expand=True)

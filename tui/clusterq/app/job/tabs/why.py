@@ -58,7 +58,7 @@ class WhyTab(TextTab):
         if action == "evidence":
             return bool(found and found.location and found.location.path)
         if action == "remedy":
-            return bool(found and found.remedy and self.tracked.run)
+            return bool(found and found.remedy and (self.tracked.run or found.remedy.is_in_place))
         return True
 
     def action_evidence(self) -> None:
@@ -77,7 +77,12 @@ class WhyTab(TextTab):
         from clusterq.app.launch.rerun import Rerun
 
         found, tracked = self._diagnosis, self.tracked
-        if found and found.remedy and tracked.run:
+        if found and found.remedy and found.remedy.is_in_place:
+            from clusterq.app.job.edit_dialog import confirm_edit
+            from clusterq.services.editing.remedies import changes_in_place
+
+            await confirm_edit(self.app, tracked, changes_in_place(found.remedy))
+        elif found and found.remedy and tracked.run:
             # The id is the whole array's: the remedy itself names the tasks that run again.
             rerun = Rerun(tracked.run, tracked.whole_id, replaces=True)
             await self.app.open_rerun(rerun, found.remedy.values, submit=True)
@@ -92,7 +97,8 @@ def _diagnose(jobs: list[TrackedJob], *, is_stale: bool) -> "tuple[Diagnosis, Tr
     found, explained = why_parts(jobs)
     lines: list[RenderableType] = [diagnosis_view(found)]
     if found.remedy:
-        lines += ["", Text(printable(f"It can run again {found.remedy.description}."), "green")]
+        how = "keep its place in the queue" if found.remedy.is_in_place else "run again"
+        lines += ["", Text(printable(f"It can {how} {found.remedy.description}."), "green")]
     if is_stale and not explained.job.has_ended:
         lines += ["", Text("Slurm does not answer, so this is the job as it was last seen.", "yellow")]
     return found, explained, Group(*lines)

@@ -1,0 +1,34 @@
+"""The edit dialog, a remedy in place and the usage view, against real Slurm."""
+
+from support.app import NARROW, using
+from support.cluster import job_field, slurm, wait_until
+from support.queue import held, request_of
+
+
+async def test_a_waiting_job_is_edited_and_mended_in_place(sandbox):
+    job_id = held()["job_id"]
+    async with using(size=NARROW) as user:
+        await user.sees(job_id)
+        await user.press("E")
+        await user.sees(f"Edit job {job_id}", "04:00:00", "32000M")
+        await user.type("9h")
+        await user.sees("allows 04:00:00", "replace with a new job")
+        await user.press("ctrl+u", "2", "h", "tab", "down")
+        await user.type("2")
+        await user.sees("gpus_per_node", "32000M → 64000M")
+        assert request_of(job_id)["gpus_per_node"] == 1
+        await user.press("enter")
+        await user.is_told(f"Changed job {job_id}")
+        assert {"time": "02:00:00", "gpus_per_node": 2}.items() <= request_of(job_id).items()
+
+        job_id = slurm("sbatch", "--parsable", "-t600", "--wrap=true")
+        wait_until(lambda: job_field(job_id, "Reason") == "PartitionTimeLimit")
+        await user.refreshes_until(lambda: "PartitionTime" in user.screen_text)
+        await user.press("$")
+        await user.sees("Usage", "not in line", "Fair share")
+        await user.press("escape", "g", "d")
+        await user.sees("keep its place in the queue with the longest time")
+        await user.press("s")
+        await user.sees("10:00:00 → 04:00:00")
+        await user.press("y")
+        await user.until(lambda: job_field(job_id, "TimeLimit") == "4:00:00")
