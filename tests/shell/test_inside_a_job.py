@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from venv import create as create_venv
 
+import pytest
+
 from support.cluster import (
     CLUSTERQ,
     clusterq,
@@ -58,7 +60,7 @@ def test_a_command_has_the_jobs_environment_and_streams_and_does_it_no_harm(sand
     ended = subprocess.run(piped, input=data, capture_output=True, timeout=120)
     assert (ended.returncode, ended.stdout, ended.stderr) == (7, data, b"complaint\n")
 
-    script = "srun printenv SLURMD_NODENAME | sort\nexit 3\n"
+    script = "srun printenv SLURMD_NODENAME < /dev/null | sort\nexit 3\n"
     ended = subprocess.run([*CLUSTERQ, "shell", "last"], input=script, capture_output=True, text=True, timeout=120)
     assert (ended.returncode, ended.stdout) == (3, "h100-1\nh100-2\n")
 
@@ -121,6 +123,16 @@ def test_a_script_that_clusterq_never_saw_is_entered_and_its_later_steps_start(s
     with in_terminal("shell", job_id, "--", "sh", "-c", "echo > gate; sleep 600"):
         assert wait_for_state(job_id, "COMPLETED", "FAILED") == "COMPLETED"
     assert (tmp_path / "inner/later").exists()
+
+
+@pytest.mark.parametrize(
+    ("request_", "component"),
+    [("-N2 -n4 --gpus-per-task=1", ""), ("-N1 --gpus=1 -w h100-1 : -N1 --gpus=2", "+1")],
+)
+def test_the_shell_has_all_of_the_jobs_gpus_on_its_node(sandbox, request_, component):
+    job_id = slurm("sbatch", "--parsable", *request_.split(), "--wrap=sleep 600") + component
+    environ = look(job_id, "--wait", "--node=h100-2")[3]
+    assert (environ["SLURMD_NODENAME"], environ["CUDA_VISIBLE_DEVICES"]) == ("h100-2", "0,1")
 
 
 def test_nothing_in_a_shell_is_taken_for_a_rank_and_ctrl_c_reaches_its_command(sandbox, tmp_path):

@@ -54,17 +54,25 @@ class TensorBoardSettings:
     )
 
 
-def check_flags(settings: JupyterSettings | TensorBoardSettings) -> None:
+def check_jupyter_flags(flags: list[str]) -> None:
     """Refuse the options that would move the server, open it to others, or put a secret on a command line."""
-    for flag in settings.flags:
-        name = flag.partition("=")[0]
-        if isinstance(settings, JupyterSettings):
-            is_own, keys = bool(_OWN_OF_JUPYTER.fullmatch(name)), "folder, host and port"
-        else:
-            is_own = name.startswith("--") and any(own.startswith(name) for own in _OWN_OF_TENSORBOARD)
-            keys = "logdir, host and port"
-        if is_own:
-            raise JobRefused(
-                f"The job sets {name} itself, so that only you can reach the server.",
-                f"Leave it out. The plan has the keys {keys}.",
-            )
+    for name in _option_names(flags):
+        if _OWN_OF_JUPYTER.fullmatch(name):
+            raise _sets_it_itself(name, "folder")
+
+
+def check_tensorboard_flags(flags: list[str]) -> None:
+    for name in _option_names(flags):
+        if name.startswith("--") and any(own.startswith(name) for own in _OWN_OF_TENSORBOARD):
+            raise _sets_it_itself(name, "logdir")
+
+
+def _option_names(flags: list[str]) -> list[str]:
+    return [flag.partition("=")[0] for flag in flags]
+
+
+def _sets_it_itself(option: str, folder_key: str) -> JobRefused:
+    return JobRefused(
+        f"The job sets {option} itself, so that only you can reach the server.",
+        f"Leave it out. The plan has the keys {folder_key}, host and port.",
+    )

@@ -8,7 +8,8 @@ import sys
 import tempfile
 
 from clusterq_ptq.spec.declaration import parse_arguments
-from clusterq_ptq.spec.servers import JupyterSettings, check_flags
+from clusterq_ptq.spec.errors import JobRefused
+from clusterq_ptq.spec.servers import JupyterSettings, check_jupyter_flags
 from clusterq_ptq.use import access
 from clusterq_ptq.use.environment import exit_status_of, require_module, take_program_environment
 
@@ -17,7 +18,7 @@ _PORT_AT_HOME = 8888
 
 def jupyter() -> None:
     settings = JupyterSettings(**parse_arguments(JupyterSettings, f"python -m {__package__}.jupyter", None))
-    check_flags(settings)
+    check_jupyter_flags(settings.flags)
     require_module("jupyterlab")
     take_program_environment()
     # It will hold the token and the kernels' sockets, whose paths have to be short.
@@ -27,6 +28,9 @@ def jupyter() -> None:
 
         port = access.free_port(settings.host, settings.port)
         server = LabApp.initialize_server(argv=_options(settings, port))
+        if server.identity_provider.token != access.key() or server.ip != settings.host:
+            cause = "Jupyter's configuration overrides the job's key or address, so it was not started."
+            raise JobRefused(cause, "Take those settings out of the files that `jupyter --paths` lists.")
         headline = f"JupyterLab runs on {access.node_name()}, port {port}."
         # The loop's first task opens the port, and this is its next.
         server.io_loop.add_callback(
@@ -42,10 +46,12 @@ def _options(settings: JupyterSettings, port: int) -> list[str]:
         f"--ServerApp.port={port}",
         "--ServerApp.port_retries=0",
         "--ServerApp.identity_provider_class=jupyter_server.auth.PasswordIdentityProvider",
-        f"--IdentityProvider.token={access.key()}",
+        # A setting for a subclass wins over one for its base, so these name the classes that are in use.
+        f"--PasswordIdentityProvider.token={access.key()}",
         "--PasswordIdentityProvider.hashed_password=",
         # Over TCP, anyone on the node could subscribe to a kernel's output, which no key protects.
         "--KernelManager.transport=ipc",
+        "--ServerKernelManager.transport=ipc",
     ]
     defaults = ["--no-browser", "--allow-root"]
     # Its notices would push the tunnel's line out of sight, and name an address that does not work.

@@ -10,7 +10,7 @@ from typing import Any
 
 from clusterq_ptq.spec.declaration import parse_arguments
 from clusterq_ptq.spec.errors import JobRefused
-from clusterq_ptq.spec.servers import TensorBoardSettings, check_flags
+from clusterq_ptq.spec.servers import TensorBoardSettings, check_tensorboard_flags
 from clusterq_ptq.use import access
 from clusterq_ptq.use.browser_guard import BrowserGuard
 from clusterq_ptq.use.environment import exit_status_of, require_module
@@ -21,7 +21,7 @@ _PORT_AT_HOME = 6006
 def tensorboard() -> None:
     arguments = parse_arguments(TensorBoardSettings, f"python -m {__package__}.tensorboard", None)
     settings = TensorBoardSettings(**arguments)
-    check_flags(settings)
+    check_tensorboard_flags(settings.flags)
     require_module("tensorboard")
     from tensorboard import main_lib, program
     from tensorboard.plugins.base_plugin import FlagsError

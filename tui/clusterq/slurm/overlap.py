@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from clusterq.slurm import commands
+from clusterq.slurm.job_gpus import gpu_options
 from clusterq.slurm.jobs import Job
 from clusterq.slurm.sbatch import isolated_environ
 from clusterq_agent.processes import VISITOR_VARIABLE
@@ -36,8 +37,12 @@ _SECONDS_TO_END = 5
 
 
 def run_beside(job: Job, argv: Sequence[str], stdin: bytes = b"", nodes: Sequence[str] = ()) -> list[str]:
-    """Run it once on each of these nodes, or of the job's, with the same input. Return what each printed."""
-    result = commands.run(*_srun(job, nodes), *_LOOK, *argv, environ=_environ(job), stdin=stdin)
+    """Run it once on each of the job's nodes, with the same input, and return what each printed.
+
+    On only some `nodes` it gets no GPUs, since the job's request may not fit those.
+    """
+    options = [*_LOOK, "--gres=none"] if nodes else _LOOK
+    result = commands.run(*_srun(job, nodes), *options, *argv, environ=_environ(job), stdin=stdin)
     # A long line comes in pieces, each with its task's label.
     printed: dict[str, str] = {}
     for line in result.stdout.splitlines():
@@ -64,7 +69,7 @@ def run_attached(
     reads_terminal = os.isatty(0)
     with _terminal_restored():
         srun = subprocess.Popen(
-            [*_srun(job, [node]), *options, *argv],
+            [*_srun(job, [node]), *gpu_options(job, node), *options, *argv],
             env=_environ(job) | dict(variables),
             stderr=subprocess.PIPE,
             process_group=None if reads_terminal else 0,
@@ -87,7 +92,9 @@ def run_attached(
 
 def _srun(job: Job, nodes: Sequence[str]) -> list[str]:
     count = len(nodes) or job.nodes
-    words = ["srun", f"--jobid={job.raw_id}", *_OVERLAP, f"--nodes={count}", f"--ntasks={count}"]
+    leader, plus, component = job.id.partition("+")
+    which = [f"--jobid={leader}", f"--het-group={component}"] if plus else [f"--jobid={job.raw_id}"]
+    words = ["srun", *which, *_OVERLAP, f"--nodes={count}", f"--ntasks={count}"]
     if nodes:
         words.append(f"--nodelist={','.join(nodes)}")
     return words

@@ -18,7 +18,7 @@ from clusterq.slurm.cluster import Cluster
 from clusterq.workloads.base import Workload
 from clusterq.workloads.one_process import check_one_process, one_process_defaults
 from clusterq_ptq.spec.errors import JobRefused
-from clusterq_ptq.spec.servers import MINIMUM_PYTHON, check_flags
+from clusterq_ptq.spec.servers import MINIMUM_PYTHON, check_jupyter_flags, check_tensorboard_flags
 from clusterq_ptq.spec.versions import is_older
 
 # Without GPUs there is no share of a node to go by, and Slurm's own default may be 1 GB.
@@ -56,7 +56,7 @@ class _ServerWorkload(Workload):
         job = _job_of(draft.plan)
         yield from check_one_process(draft.plan)
         try:
-            check_flags(job)
+            self._check_flags(job.flags)
         except JobRefused as refusal:
             yield Finding("server-option", "error", refusal.cause, refusal.fix)
         for rule, path in local_inputs(job):
@@ -66,6 +66,9 @@ class _ServerWorkload(Workload):
                 )
             else:
                 yield from self._check_folder(rule.role, path)
+
+    def _check_flags(self, flags: list[str]) -> None:
+        raise NotImplementedError
 
     def _check_folder(self, role: str, path: str) -> Iterator[Finding]:
         return check_readable({role: path})
@@ -86,6 +89,9 @@ class _ServerWorkload(Workload):
 class JupyterWorkload(_ServerWorkload):
     package = "jupyterlab"
 
+    def _check_flags(self, flags: list[str]) -> None:
+        check_jupyter_flags(flags)
+
 
 class TensorBoardWorkload(_ServerWorkload):
     package = "tensorboard"
@@ -94,6 +100,9 @@ class TensorBoardWorkload(_ServerWorkload):
         resources = plan.resources
         wants_gpus = resources.gpus or resources.gpu_type
         return super().defaults(plan) | ({} if wants_gpus else {"resources.gpus_per_node": 0})
+
+    def _check_flags(self, flags: list[str]) -> None:
+        check_tensorboard_flags(flags)
 
     def _check_folder(self, role: str, path: str) -> Iterator[Finding]:
         if os.path.lexists(path):

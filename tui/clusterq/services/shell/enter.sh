@@ -4,7 +4,7 @@
 
 # These describe this one task. An srun would take them for its options, and a trainer for its world.
 unset SLURM_{NTASKS,NPROCS,NTASKS_PER_NODE,TASKS_PER_NODE,DISTRIBUTION,MPI_TYPE,EXPORT_ENV,DISABLE_STATUS} \
-    SLURM_{UNBUFFEREDIO,WORKING_DIR} "${!SLURM_CPU_BIND@}" "${!SLURM_PTY_@}" CLUSTERQ_ENTER
+    SLURM_{GPUS,UNBUFFEREDIO,WORKING_DIR} "${!SLURM_CPU_BIND@}" "${!SLURM_PTY_@}" CLUSTERQ_ENTER
 for clusterq_name in "${!CLUSTERQ_JOB_ENV_@}"; do
     export "${clusterq_name#CLUSTERQ_JOB_ENV_}=${!clusterq_name}" 2> /dev/null
     unset "$clusterq_name"
