@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from typing import Any, Dict, List, Optional, Set, Tuple
 
+from clusterq_agent.binds import binds_of
 from clusterq_agent.files import read
 from clusterq_agent.node import Node
 from clusterq_agent.processes import Process
@@ -97,12 +98,14 @@ def _likeliest(candidates: List[_Candidate], among: List[_Candidate]) -> Optiona
     oldest = next(
         item for item in among if (item.namespaces, item.is_contained) == (best.namespaces, best.is_contained)
     )
+    bound = best.environ.get("APPTAINER_BIND") or best.environ.get("SINGULARITY_BIND", "")
     return {
         "pid": oldest.process.pid,
         "environ": best.environ,
         "folder": best.environ.get("PWD") or best.folder,
         "is_contained": best.is_contained,
         "namespaces": [kind for kind, name in best.namespaces.items() if name != own.get(kind)],
+        "binds": binds_of(oldest.process.pid, bound.split(",")) if best.is_contained else [],
     }
 
 

@@ -10,6 +10,7 @@ from payload.reader import relative_errors
 from payload.tiny_models import make_model
 from support.cluster import clusterq, clusterq_json, log_of, run_probe, wait_until
 from support.nvml import build_nvml
+from support.terminal import in_terminal
 
 pytestmark = [pytest.mark.runtimes, pytest.mark.timeout(1800)]
 
@@ -120,3 +121,32 @@ def test_the_agent_finds_every_rank(sandbox, request, runtime):
     now = reader.latest()
     assert [[rank.rank for rank in node.ranks] for node in now.nodes] == [[0, 1], [2, 3]]
     assert [gpu.index for gpu in now.gpus] == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("runtime", ["modules", "conda", "apptainer", "privileged_apptainer"])
+def test_a_shell_is_in_the_runtime_of_its_job_and_of_a_new_allocation(
+    sandbox, request, torch_env, tmp_path, monkeypatch, runtime
+):
+    flags = request.getfixturevalue(runtime.removeprefix("privileged_"))
+    if runtime == "privileged_apptainer":
+        if os.getuid():
+            pytest.skip("this Apptainer is not setuid, so only root runs it without a user namespace")
+        monkeypatch.delenv("APPTAINER_USERNS")
+        monkeypatch.setenv("APPTAINER_NO_PRIVS", "1")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/mounted").touch()
+    flags += ["--env=NCCL_DEBUG=WARN", f"--mount={tmp_path}/data:/var/tmp:ro"]
+    waits = ["--launcher=srun", "-N2", "--", "python", "-c", "import time; time.sleep(600)"]
+    job = clusterq_json("submit", *flags, *waits)
+    facts = "sys.prefix, os.getcwd(), *map(os.getenv, ['NCCL_DEBUG', 'IN_IMAGE', 'CUDA_VISIBLE_DEVICES'])"
+    look = ["--", "python", "-c", f"import os, sys; print({facts}, os.path.exists('/var/tmp/mounted'))"]
+    in_image = "apptainer" in runtime
+    wanted = f"{torch_env} {tmp_path} WARN {'yes' if in_image else None} 0 {in_image}\n"
+    assert clusterq("shell", job["job_id"], "--wait", "--node=1", *look).stdout == wanted
+    with in_terminal("shell", job["job_id"], env={"HOME": str(tmp_path)}) as terminal:
+        terminal.sees(r"\[job \d+ on")
+        terminal.type("echo $(command -v python) $NCCL_DEBUG; exit 4\n")
+        terminal.sees(f"{torch_env}/bin/python WARN")
+        assert terminal.status() == 4
+    clusterq("cancel", job["job_id"])
+    assert clusterq("shell", *flags, *look).stdout == wanted

@@ -52,7 +52,14 @@ def test_a_command_has_the_jobs_environment_and_streams_and_does_it_no_harm(sand
     assert (folder, prefix, arguments) == (str(tmp_path), str(tmp_path / "env"), [TEXT])
     wanted = {"TEXT": TEXT, "FROM_SETUP": "yes", "AT_SUBMIT": "yes", "CUDA_VISIBLE_DEVICES": "0,1"}
     assert environ.items() >= (wanted | {"SLURMD_NODENAME": "h100-2", "SLURM_JOB_ID": job_id}).items()
-    assert not environ.keys() & {"ONLY_NOW", "RANK", "WORLD_SIZE", "MASTER_PORT", "SLURM_NTASKS", "CLUSTERQ_STACKS"}
+    assert not environ.keys() & {
+        "ONLY_NOW",
+        "RANK",
+        "WORLD_SIZE",
+        "MASTER_PORT",
+        "SLURM_NTASKS",
+        "CLUSTERQ_STACKS",
+    }
     assert (tmp_path / "setups").read_text() == "ran\n"
 
     data = os.urandom(300_000)
@@ -61,7 +68,9 @@ def test_a_command_has_the_jobs_environment_and_streams_and_does_it_no_harm(sand
     assert (ended.returncode, ended.stdout, ended.stderr) == (7, data, b"complaint\n")
 
     script = "srun printenv SLURMD_NODENAME < /dev/null | sort\nexit 3\n"
-    ended = subprocess.run([*CLUSTERQ, "shell", "last"], input=script, capture_output=True, text=True, timeout=120)
+    ended = subprocess.run(
+        [*CLUSTERQ, "shell", "last"], input=script, capture_output=True, text=True, timeout=120
+    )
     assert (ended.returncode, ended.stdout) == (3, "h100-1\nh100-2\n")
 
     refusal = clusterq("shell", job_id, "--node=a100-1", status=2).stderr
@@ -88,7 +97,9 @@ def test_a_terminal_gets_the_users_shell_whose_bashrc_undoes_nothing(sandbox, tm
         assert shown.split("|") == ["kept", "0", "", str(tmp_path), str(Path(sys.executable).parent)]
 
         terminal.resize(41, 97)
-        terminal.type("until [[ $(stty size) == '41 97' ]]; do sleep 0.2; done; sh -c 'echo $((6 * 7)); exec sleep 600'\n")
+        terminal.type(
+            "until [[ $(stty size) == '41 97' ]]; do sleep 0.2; done; sh -c 'echo $((6 * 7)); exec sleep 600'\n"
+        )
         terminal.sees("42\n")
         terminal.type("\x03")
         terminal.sees(prompt)
@@ -116,7 +127,11 @@ def test_a_script_that_clusterq_never_saw_is_entered_and_its_later_steps_start(s
     # Nothing of the job's runs on its second node.
     for node in ("h100-1", "h100-2"):
         folder, _, _, environ = look(job_id, "-w", node)
-        assert (folder, environ["BY_SCRIPT"], environ["SLURMD_NODENAME"]) == (f"{tmp_path}/inner", "yes", node)
+        assert (folder, environ["BY_SCRIPT"], environ["SLURMD_NODENAME"]) == (
+            f"{tmp_path}/inner",
+            "yes",
+            node,
+        )
         gpus += environ["CUDA_VISIBLE_DEVICES"].split(",")
     assert len(gpus) == 3
 
@@ -141,7 +156,9 @@ def test_nothing_in_a_shell_is_taken_for_a_rank_and_ctrl_c_reaches_its_command(s
     job = clusterq_json("submit", "own.sh", "--force")
     wait_until(lambda: (tmp_path / "up").exists() and (tmp_path / "up").read_text())
     # It looks like a worker of torchrun, which the agent believes before a plain task.
-    pretender = "import time\ntry: print('in', flush=True); time.sleep(600)\nexcept KeyboardInterrupt: print('bye')"
+    pretender = (
+        "import time\ntry: print('in', flush=True); time.sleep(600)\nexcept KeyboardInterrupt: print('bye')"
+    )
     command = ["env", "TORCHELASTIC_RUN_ID=1", "RANK=5", "python3", "-c", pretender]
     with subprocess.Popen(
         [*CLUSTERQ, "shell", job["job_id"], "--", *command], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -160,6 +177,21 @@ def test_nothing_in_a_shell_is_taken_for_a_rank_and_ctrl_c_reaches_its_command(s
         shell.send_signal(signal.SIGINT)
         assert shell.stdout.read() == b"bye\n"
     assert job_field(job["job_id"], "State") == "RUNNING"
+
+
+def test_a_sweeps_run_is_entered_with_its_frozen_code(sandbox, tmp_path):
+    (tmp_path / "settings.py").write_text("print('as submitted')")
+    (tmp_path / "train.py").write_text(f"import settings\n{WAITS}")
+    sweep = clusterq_json("submit", "--launcher=srun", "--sweep=lr=1,2", "--env=LR={lr}", "--", "train.py")
+    second = sweep["jobs"][1]
+    wait_until(lambda: ": up" in log_of(second))
+    (tmp_path / "settings.py").write_text("print('edited since')")
+    both = "echo $LR; python3 settings.py; unset CLUSTERQ_CODE_JOB; python3 settings.py"
+    assert (
+        clusterq("shell", second["job_id"], "--", "sh", "-c", both).stdout
+        == "2\nas submitted\nedited since\n"
+    )
+    assert "that run, this is" in clusterq("shell", sweep["group"], "--", "true").stderr
 
 
 def test_an_arrays_running_task_is_entered_and_a_waiting_one_is_refused_or_waited_for(sandbox):

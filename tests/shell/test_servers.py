@@ -152,8 +152,14 @@ class Server:
             if process.name() != "srun":
                 ports |= {tuple(item.laddr) for item in process.net_connections() if item.status == "LISTEN"}
         assert ("127.0.0.1", self.port) in ports
-        assert self.key not in slurm("scontrol", "--details", "show", "job") + slurm("scontrol", "show", "step")
-        holders = [path for path in self.folder.rglob("*") if path.is_file() and self.key.encode() in path.read_bytes()]
+        assert self.key not in slurm("scontrol", "--details", "show", "job") + slurm(
+            "scontrol", "show", "step"
+        )
+        holders = [
+            path
+            for path in self.folder.rglob("*")
+            if path.is_file() and self.key.encode() in path.read_bytes()
+        ]
         assert holders == [self.folder / "api-key"]
         assert holders[0].stat().st_mode & 0o077 == 0
         return ports - {("127.0.0.1", self.port)}
@@ -173,7 +179,9 @@ def test_jupyter_runs_a_cell_only_for_the_key_whatever_its_configuration(sandbox
 
     kernel = json.loads(server.ask("/api/kernels", "POST", Authorization=f"token {server.key}").body)["id"]
     told = f"ws://127.0.0.1:{server.port}/api/kernels/{kernel}/channels {server.key}"
-    cell = subprocess.run([servers_env / "bin/python", "-c", RUN_CELL], input=told, capture_output=True, text=True)
+    cell = subprocess.run(
+        [servers_env / "bin/python", "-c", RUN_CELL], input=told, capture_output=True, text=True
+    )
     assert cell.stdout == "0 False\n", cell.stderr
     # ipykernel has one port through which its forks print. It sends nothing, and takes only what has its own key.
     assert len(server.assert_is_private()) <= 1

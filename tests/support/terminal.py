@@ -45,7 +45,7 @@ class Terminal:
 
     def sees(self, pattern):
         try:
-            match = wait_until(lambda: re.search(pattern, self.text))
+            match = wait_until(lambda: re.search(pattern, self.text), 90)
         except AssertionError:
             raise AssertionError(f"{pattern!r} is not in:\n{self.text[-3000:]}") from None
         self._unseen = match.string[match.end() :].encode()

@@ -8,7 +8,6 @@ import sys
 import tempfile
 
 from clusterq_ptq.spec.declaration import parse_arguments
-from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.servers import JupyterSettings, check_jupyter_flags
 from clusterq_ptq.use import access
 from clusterq_ptq.use.environment import exit_status_of, require_module, take_program_environment
@@ -28,9 +27,8 @@ def jupyter() -> None:
 
         port = access.free_port(settings.host, settings.port)
         server = LabApp.initialize_server(argv=_options(settings, port))
-        if server.identity_provider.token != access.key() or server.ip != settings.host:
-            cause = "Jupyter's configuration overrides the job's key or address, so it was not started."
-            raise JobRefused(cause, "Take those settings out of the files that `jupyter --paths` lists.")
+        # The old settings of NotebookApp win even over options. The port is not open yet.
+        server.ip, server.port, server.identity_provider.token = settings.host, port, access.key()
         headline = f"JupyterLab runs on {access.node_name()}, port {port}."
         # The loop's first task opens the port, and this is its next.
         server.io_loop.add_callback(

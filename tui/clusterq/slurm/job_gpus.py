@@ -19,7 +19,9 @@ def gpu_options(job: Job, node: str) -> list[str]:
     if not job.gpus:
         return []
     # The leader of a heterogeneous job, or an array's last task, brings the others' records along.
-    records = re.split(r"(?m)^(?=JobId=)", commands.run("scontrol", "--details", "show", "job", job.raw_id).stdout)
+    records = re.split(
+        r"(?m)^(?=JobId=)", commands.run("scontrol", "--details", "show", "job", job.raw_id).stdout
+    )
     record = next((text for text in records if text.startswith(f"JobId={job.raw_id} ")), "")
     held = 0
     for nodes, gres in _NODE_LINE.findall(record):

@@ -11,7 +11,8 @@ from clusterq.slurm import commands
 from clusterq.slurm.commands import SlurmRefused
 
 _HOW_TO_CONNECT = ("SLURM_CLUSTERS", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
-_AGENT_FOLDERS = ("/clusterq_agent/hook", "/clusterq_agent/shell/bin", "/code/.clusterq")
+_AGENT_FOLDERS = ("/clusterq_agent/hook", "/clusterq_agent/shell/bin")
+_FROZEN_CODE_FOLDER = "/code/.clusterq"
 
 
 def isolated_environ() -> dict[str, str]:
@@ -21,15 +22,19 @@ def isolated_environ() -> dict[str, str]:
         if name in _HOW_TO_CONNECT or not name.startswith(("SBATCH_", "SLURM_", "SRUN_")):
             environ[name] = value
     # A chain of jobs that submit their successors would gather one such entry from each.
-    return without_agent(environ)
+    return _without_folders(environ, (*_AGENT_FOLDERS, _FROZEN_CODE_FOLDER))
 
 
 def without_agent(inherited: Mapping[str, str]) -> dict[str, str]:
     """Return the environment without the folders that a job's agent has put on the search paths."""
+    return _without_folders(inherited, _AGENT_FOLDERS)
+
+
+def _without_folders(inherited: Mapping[str, str], endings: tuple[str, ...]) -> dict[str, str]:
     environ = dict(inherited)
     for name in ("PATH", "PYTHONPATH"):
         entries = environ.get(name, "").split(":")
-        kept = [entry for entry in entries if not entry.endswith(_AGENT_FOLDERS)]
+        kept = [entry for entry in entries if not entry.endswith(endings)]
         if not kept:
             del environ[name]
         elif kept != entries:

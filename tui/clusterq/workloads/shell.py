@@ -13,10 +13,10 @@ _LOOKS = 8
 def holder(seconds: float) -> str:
     """Return shell that ends once the lease has stood still for that long, as it does when its writer is killed.
 
-    It compares the file's content, since the clocks of two machines may differ.
+    It compares the file's content, since the clocks of two machines may differ. An image may have nothing but bash.
     """
     return (
-        f"for ((misses = 0; misses < {_LOOKS}; misses++)); do sleep {seconds / _LOOKS:g}; "
+        f"for ((misses = 0; misses < {_LOOKS}; misses++)); do read -rt {seconds / _LOOKS:g} <> <(:); "
         f'read -r now 2> /dev/null < "$CLUSTERQ_RUN_DIR/{run_files.LEASE}"; '
         '[[ $now == "$last" ]] || misses=-1; last=$now; done; '
         'echo "clusterq: no shell holds this allocation any more, so it is released"'

@@ -5,6 +5,8 @@
 # These describe this one task. An srun would take them for its options, and a trainer for its world.
 unset SLURM_{NTASKS,NPROCS,NTASKS_PER_NODE,TASKS_PER_NODE,DISTRIBUTION,MPI_TYPE,EXPORT_ENV,DISABLE_STATUS} \
     SLURM_{GPUS,UNBUFFEREDIO,WORKING_DIR} "${!SLURM_CPU_BIND@}" "${!SLURM_PTY_@}" CLUSTERQ_ENTER
+# Apptainer sets these to show its own prompt.
+unset PS1 PROMPT_COMMAND
 for clusterq_name in "${!CLUSTERQ_JOB_ENV_@}"; do
     export "${clusterq_name#CLUSTERQ_JOB_ENV_}=${!clusterq_name}" 2> /dev/null
     unset "$clusterq_name"

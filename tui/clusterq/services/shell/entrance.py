@@ -25,6 +25,13 @@ class Entrance(NamedTuple):
     # How the shell's surroundings differ from the program's, if they do.
     shortfall: str
 
+    @property
+    def is_frozen(self) -> bool:
+        """Tell whether programs in the shell read the job's frozen code."""
+        return self.variables.get(f"{_PREFIX}CLUSTERQ_CODE_JOB") == self.variables.get(
+            f"{_PREFIX}SLURM_JOB_ID", ""
+        )
+
 
 def entrance(job: Job, node: str, view: NodeView, command: Sequence[str]) -> Entrance:
     """Return the way in. Without a command, it leads to a shell."""
@@ -33,14 +40,14 @@ def entrance(job: Job, node: str, view: NodeView, command: Sequence[str]) -> Ent
         if "user" in place.namespaces:
             prefix = _join_container(place)
         elif image := place.environ.get("APPTAINER_CONTAINER") or place.environ.get("SINGULARITY_CONTAINER"):
-            variables = _of_this_machine(view)
+            variables = _apptainer_settings(view)
             prefix = _start_image_again(image, place)
         else:
             place, shortfall = None, f"The job's container on {node} admits nobody, so this is outside it."
     place = place or view.outside
     if not place:
         shortfall = f"No process of job {job.id} shows its environment, so this has your present one."
-        place = Surroundings(0, isolated_environ(), job.workdir, False, [])
+        place = Surroundings(0, isolated_environ(), job.workdir, False, [], [])
 
     for name, value in shell_variables(place.environ, job, node).items():
         if _SHELL_NAME.fullmatch(name):
@@ -75,21 +82,22 @@ def _join_container(place: Surroundings) -> list[str]:
     return ["nsenter", f"--target={place.pid}", *namespaces, "--preserve-credentials", "--root", "--wd", "--"]
 
 
-def _of_this_machine(view: NodeView) -> dict[str, str]:
-    """Return what Apptainer needs to start. A module of the job's may have brought it."""
-    of_job = view.outside.environ.get("PATH", "") if view.outside else ""
-    return {
-        "PATH": os.pathsep.join(filter(None, [os.environ.get("PATH"), of_job])),
-        "HOME": os.path.expanduser("~"),
+def _apptainer_settings(view: NodeView) -> dict[str, str]:
+    """Return the variables with which the job started Apptainer. A module may have put that on its PATH."""
+    of_job = view.outside.environ if view.outside else {}
+    settings = {
+        name: value for name, value in of_job.items() if name.startswith(("APPTAINER_", "SINGULARITY_"))
     }
+    search_path = os.pathsep.join(filter(None, [of_job.get("PATH"), os.environ.get("PATH")]))
+    return settings | {"PATH": search_path, "HOME": os.path.expanduser("~")}
 
 
 def _start_image_again(image: str, place: Surroundings) -> list[str]:
     """Return the command that starts the image with the same mounts. Only root can join a setuid Apptainer's."""
     program = "apptainer" if "APPTAINER_CONTAINER" in place.environ else "singularity"
-    words = [program, "exec"]
-    if mounts := place.environ.get(f"{program.upper()}_BIND"):
-        words += ["--bind", mounts]
+    words = [program, "--silent", "exec"]
+    for bind in place.binds:
+        words += ["--bind", bind]
     if place.environ.get("CUDA_VISIBLE_DEVICES"):
         words.append("--nv")
     return [*words, "--pwd", "/", image]

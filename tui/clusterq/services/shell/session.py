@@ -27,6 +27,9 @@ _POLL_SECONDS = (0.3, 10.0)
 # to see why the set-up hangs is let in.
 _SET_UP_SECONDS = {"anywhere": 4, "step": 30, "container": 60}
 _LOOK_SECONDS = 3
+_FROZEN_CODE = (
+    "Python and scripts read the job's frozen code here. For your later edits: unset CLUSTERQ_CODE_JOB"
+)
 
 
 class Progress(Protocol):
@@ -78,6 +81,8 @@ class Session:
         has_terminal = all(os.isatty(descriptor) for descriptor in (0, 1, 2))
         if has_terminal and not self.command:
             self.progress.note(_greeting(tracked.job, node))
+            if way_in.is_frozen:
+                self.progress.note(_FROZEN_CODE)
         status = run_attached(tracked.job, node, way_in.argv, way_in.variables, has_terminal=has_terminal)
         if status > 128:
             self._tell_if_ended(tracked)

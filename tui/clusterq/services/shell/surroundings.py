@@ -21,6 +21,8 @@ class Surroundings(NamedTuple):
     is_contained: bool
     # The kinds of namespace that it has apart from the node's, under nsenter's names.
     namespaces: list[str]
+    # What Apptainer has mounted for it, as --bind takes them.
+    binds: list[str]
 
 
 class NodeView(NamedTuple):

@@ -17,7 +17,7 @@ _OF_A_RANK = r"""
 # These describe the terminal and the shell that submitted the job.
 _OF_A_SESSION = r"""
     TERM(INFO|CAP)? | COLORTERM | COLUMNS | LINES | DISPLAY | SSH_.* | TMUX(_PANE)? | STY | HOSTNAME
-    | _ | SHLVL | (OLD)?PWD | PS1 | SHELLOPTS | BASHOPTS
+    | _ | SHLVL | (OLD)?PWD | PS1 | PROMPT_COMMAND | SHELLOPTS | BASHOPTS
 """
 # Slurm sets these for the shell's own step, which has all of the job's GPUs on the node.
 _OF_A_STEP = r"""
