@@ -6,7 +6,6 @@ A draft has the fewest nodes that could hold them. Here, Slurm is asked whether 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding, errors_in
@@ -17,10 +16,11 @@ from clusterq.plan.model import Resources
 from clusterq.plan.placement import suitable_nodes
 from clusterq.plan.storage import Values
 from clusterq.preflight.shapes import Shape
+from clusterq.services.checked import Checked
 from clusterq.slurm.cluster import Cluster, gpu_types_of
 
-if TYPE_CHECKING:
-    from clusterq.services.planning import Checked, Planner
+# Lists the shapes for a plan's values, a number of GPUs, the partitions to try and a GPU type.
+FindShapes = Callable[[Values, int | None, str | None, str | None], list[Shape]]
 
 RULE = "gpu-shape"
 _ABOUT_COUNTS = ("node-count", "gpu-count")
@@ -28,18 +28,21 @@ _MOST_COUNTS_TRIED = 64
 
 
 def in_best_shape(
-    planner: "Planner", values: Values, checked: "Checked", check: Callable[[Values], "Checked"]
-) -> "Checked":
+    values: Values,
+    checked: Checked,
+    cluster: Cluster | None,
+    find_shapes: FindShapes,
+    check: Callable[[Values], Checked],
+) -> Checked:
     """Return the job checked in the shape that starts soonest, with a note that names the shape."""
-    draft, cluster = checked.draft, planner.cluster
-    resources = draft.plan.resources
+    draft, resources = checked.draft, checked.draft.plan.resources
     if not draft.gpus_to_place or (errors_in(checked.findings) and not cluster):
         return checked
     if not cluster or not shows_gpus(resources, cluster):
         message = f"The size of the nodes is not known, so it takes {_in_words(resources)}."
         return _with(checked, Finding(RULE, "warning", message, "Give --gpus-per-node if that is wrong."))
 
-    best = _best_shape(planner, values, checked)
+    best = _best_shape(values, checked, cluster, find_shapes)
     if best is None:
         checked = _with_counts_that_fit(checked, cluster)
         return checked if errors_in(checked.findings) else _with(checked, _as_drafted(resources, cluster))
@@ -61,10 +64,10 @@ def in_best_shape(
     return _with(checked, Finding(RULE, "note", message, fix))
 
 
-def _best_shape(planner: "Planner", values: Values, checked: "Checked") -> Shape | None:
+def _best_shape(values: Values, checked: Checked, cluster: Cluster, find_shapes: FindShapes) -> Shape | None:
     """Keep to the draft's partition if it will do. Another may be free only because it is short or preemptible."""
     draft, plan = checked.draft, checked.draft.plan
-    own = [partition.name for partition in planner.connect().partitions_named(plan.resources.partition)]
+    own = [partition.name for partition in cluster.partitions_named(plan.resources.partition)]
     is_named = plan.resources.partition and "resources.partition" not in draft.defaulted
     if is_named and not own:
         return None
@@ -74,13 +77,13 @@ def _best_shape(planner: "Planner", values: Values, checked: "Checked") -> Shape
     for partitions in [",".join(own)] if is_named else [",".join(own), None]:
         # The checks have already reported inputs that cannot be read.
         with suppress(BadInput):
-            shapes = planner.shapes(values, draft.gpus_to_place, partitions, plan.resources.gpu_type)
+            shapes = find_shapes(values, draft.gpus_to_place, partitions, plan.resources.gpu_type)
             if shapes:
                 return shapes[0] if may_spread else min(shapes, key=lambda shape: shape.nodes)
     return None
 
 
-def _with_counts_that_fit(checked: "Checked", cluster: Cluster) -> "Checked":
+def _with_counts_that_fit(checked: Checked, cluster: Cluster) -> Checked:
     """Put one error about the number that the user gave in place of those about a shape that they did not."""
     draft = checked.draft
     total, resources = draft.gpus_to_place or 0, draft.plan.resources
@@ -125,5 +128,5 @@ def _in_words(resources: Resources) -> str:
     return f"{counted(resources.nodes, 'node')} x {counted(resources.gpus_per_node or 0, kind)}"
 
 
-def _with(checked: "Checked", finding: Finding) -> "Checked":
+def _with(checked: Checked, finding: Finding) -> Checked:
     return replace(checked, findings=[*checked.findings, finding])

@@ -170,7 +170,8 @@ class Planner:
             return checked
         planner, values, about_waits = self.linked(values, needs_slurm=needs_slurm)
         check = partial(planner._check_as_drafted, thorough=thorough, needs_slurm=needs_slurm)
-        checked = in_best_shape(planner, values, check(values), check)
+        as_drafted = check(values)
+        checked = in_best_shape(values, as_drafted, planner.cluster, planner.shapes, check)
         return replace(checked, findings=[*about_waits, *checked.findings])
 
     def check_run(self, run: PlannedRun, *, thorough: bool, needs_slurm: bool = True) -> Checked:
