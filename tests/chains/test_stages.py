@@ -141,3 +141,41 @@ command = ["true"]
     cancelled = clusterq("cancel", "--chain", ids[1])
     assert cancelled.stdout == f"Cancelled job {ids[2]}\nCancelled job {ids[0]}\n"
     assert not cancelled.stderr
+
+
+def test_a_stage_may_be_a_sweep_with_frozen_code(sandbox):
+    Path("run.py").write_text(
+        "import pathlib, sys\n"
+        "data, seed, out = sys.argv[1:]\n"
+        "assert seed == '1' or pathlib.Path('mended').exists()\n"
+        "pathlib.Path(out, 'score').write_text(pathlib.Path(data).read_text() + seed)\n"
+    )
+    plan = write_plan("""
+[stages.prepare]
+output_path = "data.txt"
+body = "printf new > {output}"
+resources.directives = ["--hold"]
+[stages.search]
+command = ["python", "run.py", "data.txt", "{seed}", "{output}"]
+sweep.seed = [1, 2]
+[stages.gather]
+body = "cat {search.output}/*/score > scores"
+""")
+    Path("data.txt").write_text("old")
+    jobs = submit(plan)
+    sweep, gather = jobs["search"]["job_id"], jobs["gather"]["job_id"]
+    source = Path("run.py").read_text()
+    Path("run.py").write_text("raise SystemExit('edited while it waits')")
+    clusterq("release", "--chain", gather)
+    wait_until(lambda: job_field(gather, "Reason") == "DependencyNeverSatisfied")
+    why = clusterq_json("why", gather)
+    assert why["summary"].startswith(f"It waits for sweep {sweep}, of which ")
+    assert f"clusterq resubmit {sweep}" in why["fix"]
+
+    Path("run.py").write_text(source)
+    Path("mended").touch()
+    assert f"Job {gather} (gather) waits for sweep {sweep}." in clusterq("resubmit", sweep).stderr
+    wait_for_state(gather, "COMPLETED")
+    assert Path("scores").read_text() == "new1new2"
+    shown = clusterq_json("chain", gather)["jobs"]
+    assert [job["stage"] for job in shown] == ["prepare", "search", "gather"]

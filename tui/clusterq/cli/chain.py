@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 from rich.text import Text
 
-from clusterq.base.findings import errors_in
+from clusterq.base.findings import Finding, errors_in
 from clusterq.base.text import printable
 from clusterq.base.units import counted
 from clusterq.cli.options import JobArgument, JsonFlag
@@ -96,6 +96,7 @@ def _after_in_words(item: "CheckedStage") -> str:
 def launch_chain(
     planner: "Planner", values: dict[str, Any], flags: dict[str, Any], label: str, options: "SubmitOptions"
 ) -> None:
+    from clusterq.runs.code.record import read_code
     from clusterq.services.chains.stages import check_chain, submit_chain
 
     checked = check_chain(planner, values, flags, label, needs_slurm=not options.dry_run)
@@ -109,6 +110,8 @@ def launch_chain(
         say("Submitting all the same, because of --force.")
     runs = submit_chain(planner, checked, force=options.force)
     jobs = [_announce(item, runs, options) for item in checked.stages]
+    notes = [note for run in runs.values() if (code := read_code(run.folder)) for note in code.notes]
+    print_findings(Finding("code", "note", note) for note in dict.fromkeys(notes))
     say(f"Watch it with: clusterq chain {jobs[0]['job_id']}")
     if options.follow:
         _follow(list(runs.values()), jobs, findings, options)
@@ -139,17 +142,21 @@ def _show_unsubmitted(chain: "CheckedChain", findings: list[Any], options: "Subm
 
 def _announce(item: "CheckedStage", runs: dict[str, "Run"], options: "SubmitOptions") -> dict[str, Any]:
     """Tell of one stage's job, and return its entry in the JSON."""
-    from clusterq.plan.outputs import output_of
-    from clusterq.plan.storage import read_values
+    from clusterq.runs.chain_links import origin_of
+    from clusterq.services.chains.makers import maker_at
 
     run = runs[item.stage.name]
-    output = output_of(read_values(run.plan_path))
+    maker = maker_at(str(origin_of(run)))
+    output, job_id = maker.output if maker else "", run.group or run.job_id
     console = err if options.json_output or options.follow else out
-    console.print(f"Submitted job {run.job_id} ({item.stage.name}{_after_in_words(item)})", soft_wrap=True)
+    console.print(
+        f"Submitted {'sweep' if run.group else 'job'} {job_id} ({item.stage.name}{_after_in_words(item)})",
+        soft_wrap=True,
+    )
     say(f"  {item.checked.summary}")
     if output:
         say(f"  Output: {output}")
-    named = {"stage": item.stage.name, "job_id": run.job_id, "run_dir": str(run.folder)}
+    named = {"stage": item.stage.name, "job_id": job_id, "run_dir": str(origin_of(run))}
     return named | {"after": item.after, "output": output or None}
 
 
@@ -158,6 +165,7 @@ def _follow(
 ) -> None:
     """Follow the stages one after the other, up to the first that does not succeed."""
     from clusterq.cli import follow as following
+    from clusterq.runs.group import runs_of
     from clusterq.runs.tracking import just_submitted
 
     ended = None
@@ -166,7 +174,8 @@ def _follow(
     for run, job in zip(runs, jobs, strict=True):
         try:
             console = err if options.json_output else out
-            ended = following.follow([just_submitted(run)], job["job_id"], console=console)
+            submitted = [just_submitted(one) for one in (runs_of(run.group) if run.group else [run])]
+            ended = following.follow(submitted, job["job_id"], console=console)
         except following.ReaderLeft:
             say("Nothing reads the log any more; the chain goes on.")
             raise typer.Exit(1) from None

@@ -15,6 +15,7 @@ from clusterq.plan.merge import stack
 from clusterq.plan.model import WORKLOADS, Evaluate, Plan, Serve
 from clusterq.plan.outputs import OWN_OUTPUT, Place, map_texts, placed_texts
 from clusterq.plan.storage import Values, field_types
+from clusterq.plan.sweep.expansion import SWEEP
 from clusterq.plan.values import as_references
 
 KEY = "stages"
@@ -56,6 +57,11 @@ def split_stages(values: Values, flags: Values | None = None) -> list[Stage]:
     for layer in (shared, flags):
         if "output_path" in layer:
             raise BadInput("Stages cannot share one output_path.", "Give it in the stage that writes there.")
+        if SWEEP in layer:
+            raise BadInput(
+                "A sweep is of one stage, not of a whole chain.",
+                "Give it in that stage, as in sweep.lr = [1e-4, 3e-4]. Later stages wait for all of its runs.",
+            )
     workloads = {name: _workload(name, table, shared) for name, table in tables.items()}
     _require_a_taker(flags, workloads)
 

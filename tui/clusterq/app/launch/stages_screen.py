@@ -39,6 +39,11 @@ _SECONDS_TO_KEEP_A_PLAN = 2
 _VARIABLE = re.compile(r"""(\w+)["']?\s*=\s*(["'])(.+?)\2""")
 
 
+def _size(item: CheckedStage) -> str:
+    size, sweep = size_in_words(item.checked.draft.plan), item.checked.sweep
+    return f"{counted(sweep.size, 'run')} of {size}" if sweep else size
+
+
 def _verdict(item: CheckedStage) -> Cell:
     findings = item.checked.findings
     if errors := errors_in(findings):
@@ -50,7 +55,7 @@ def _verdict(item: CheckedStage) -> Cell:
 _COLUMNS = [
     Column[CheckedStage]("Stage", lambda item: item.stage.name, 12, share=1),
     Column[CheckedStage]("After", lambda item: ", ".join(item.after), 14, share=1),
-    Column[CheckedStage]("Size", lambda item: size_in_words(item.checked.draft.plan), 40, needs=120),
+    Column[CheckedStage]("Size", _size, 44, needs=120),
     Column[CheckedStage]("Checks", _verdict, 30, share=4),
 ]
 
@@ -183,7 +188,7 @@ class StagesScreen(MainScreen):
 
     async def _confirm(self, chain: CheckedChain) -> bool:
         self._rows.show(chain.stages)
-        sizes = facts((item.stage.name, size_in_words(item.checked.draft.plan)) for item in chain.stages)
+        sizes = facts((item.stage.name, _size(item)) for item in chain.stages)
         told = [finding for finding in chain.findings if finding.severity != "note"]
         view = Group(sizes, Text(""), findings_view(told)) if told else sizes
         jobs = counted(len(chain.stages), "stage")

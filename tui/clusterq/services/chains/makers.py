@@ -12,6 +12,7 @@ from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_user_text
 from clusterq.base.findings import Finding
 from clusterq.plan.links import Links
+from clusterq.plan.merge import merge
 from clusterq.plan.outputs import absolute, is_within, moved, output_of, paths_named, workdir_of
 from clusterq.plan.storage import Values, read_values
 from clusterq.runs.chain_links import attempts_at, read_links
@@ -44,8 +45,7 @@ class Maker(NamedTuple):
 
     @property
     def output(self) -> str:
-        # Each run of a sweep has its own.
-        return "" if self.run and self.run.group else output_of(self.values)
+        return output_of(self.values)
 
     def mentions(self, path: str) -> bool:
         """Tell whether its command names that path, or a folder above or below it."""
@@ -89,8 +89,18 @@ def maker_at(origin: str) -> Maker | None:
             values = read_values(run.plan_path)
         else:
             values["body"] = read_user_text(run.folder / run_files.SCRIPT, "script")
+        if run.group:
+            values = of_whole_sweep(values, read_values(Path(origin, run_files.PLAN)))
     is_done = all(part.job.state == "COMPLETED" for part in from_files(run))
-    return Maker(origin, f"job {run.job_id} ({run.name})", values, read_links(run.folder), is_done, run)
+    label = f"sweep {run.group}" if run.group else f"job {run.job_id} ({run.name})"
+    return Maker(origin, label, values, read_links(run.folder), is_done, run)
+
+
+def of_whole_sweep(one_run: Values, sweep: Values) -> Values:
+    """Return a run's plan with the sweep's output in the place of its own. That is the folder of all the runs'."""
+    given = str(sweep.get("output_path", ""))
+    shared = absolute(given, workdir_of(one_run)) if given and "{" not in given else ""
+    return merge(one_run, {"output_path": shared, "quantize": ""})
 
 
 def with_ancestors(direct: Iterable[Maker], planned: Mapping[str, Maker]) -> list[Maker]:
@@ -130,7 +140,7 @@ def check_written(maker: Maker, path: str) -> Iterator[Finding]:
     # A quantization publishes its export whole, and only then succeeds.
     if not maker.run or maker.run.workload == "quantize":
         return
-    again = f"`clusterq resubmit {maker.run.job_id}`"
+    again = f"`clusterq resubmit {f'{maker.run.group} --all' if maker.run.group else maker.run.job_id}`"
     # The first is by the login node's clock, and the second by the file server's.
     since = maker.run.created
     with suppress(OSError):

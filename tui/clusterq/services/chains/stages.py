@@ -1,8 +1,9 @@
 """Checking a plan with stages as a whole, and submitting all of its jobs or none."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -10,17 +11,20 @@ from typing import NamedTuple
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.findings import Finding, errors_in
 from clusterq.plan.defaults import short_name
+from clusterq.plan.draft import Draft
 from clusterq.plan.links import Awaited
 from clusterq.plan.merge import merge
 from clusterq.plan.model import Plan
 from clusterq.plan.outputs import absolute, moved, output_of, workdir_of
 from clusterq.plan.stages import Stage, split_stages, with_outputs
 from clusterq.plan.storage import Values, plan_values, validate
+from clusterq.plan.sweep.expansion import is_sweep
 from clusterq.runs.all_or_none import Submits, all_or_none
-from clusterq.runs.chain_links import relate
+from clusterq.runs.chain_links import origin_of, relate
 from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.record import Run
-from clusterq.services.chains.makers import Maker
+from clusterq.services.chains.makers import Maker, of_whole_sweep
+from clusterq.services.chains.standing import as_awaited
 from clusterq.services.planning import Checked, Planner
 from clusterq.workloads.draft import redraft
 
@@ -32,8 +36,14 @@ class CheckedStage(NamedTuple):
     plain_folder: str = ""
 
     @property
+    def values(self) -> Values:
+        """Return the stage's plan as later stages see it."""
+        values, sweep = plan_values(self.checked.draft.plan), self.checked.sweep
+        return of_whole_sweep(values, sweep.values or {}) if sweep else values
+
+    @property
     def output(self) -> str:
-        return output_of(plan_values(self.checked.draft.plan))
+        return output_of(self.values)
 
     @property
     def after(self) -> list[str]:
@@ -85,7 +95,7 @@ def check_chain(
             ) from None
         item.checked.findings.extend(_check_own_output(item, checked))
         checked[stage.name], draft = item, item.checked.draft
-        maker = Maker(stage.name, f"stage {stage.name}", plan_values(draft.plan), draft.links, is_done=False)
+        maker = Maker(stage.name, f"stage {stage.name}", item.values, draft.links, is_done=False)
         planner.planned[stage.name] = maker
     return CheckedChain(list(checked.values()))
 
@@ -110,7 +120,7 @@ def _with_default_output(values: Values, stage: Stage, planner: Planner, label: 
     workdir = workdir_of({"launch": launch if isinstance(launch, dict) else {}})
     name = str(values["name"]) if values["name"] != stage.name else f"{label}-{stage.name}"
     plain = absolute(short_name(name), workdir)
-    if is_quantization:
+    if is_quantization and not is_sweep(values):
         # Its submit numbers and makes the folder, as for any quantization.
         return values | {"output_path": plain}, ""
     return values | {"output_path": next(_unused_folders(plain))}, plain
@@ -142,51 +152,85 @@ def submit_chain(planner: Planner, chain: CheckedChain, *, force: bool = False) 
         raise ClusterqError(errors[0].message, errors[0].fix)
     runs: dict[str, Run] = {}
     # The code is frozen once, for all the stages.
-    planner = planner.for_one_plan(snapshot=Snapshot([item.checked.draft for item in chain.stages]))
+    planner = planner.for_one_plan(
+        snapshot=Snapshot([draft for item in chain.stages for draft in _drafts_of(item.checked)])
+    )
     with all_or_none() as submits:
         for item in chain.stages:
             name = item.stage.name
             try:
                 checked = _with_own_folder(item, submits)
-                runs[name] = run = planner.submit(_after_runs(checked, runs), force=force)
+                linked = _with_drafts(
+                    checked, partial(_after_runs, {key: as_awaited(runs[key]) for key in runs})
+                )
+                runs[name] = planner.submit(linked, force=force)
             except ClusterqError as error:
                 raise type(error)(f"Stage {name}: {error.cause}", error.fix) from error
-            first = next(iter(runs.values())).folder
-            relate(first, "stage", run.folder, name)
-            relate(run.folder, "chain", first, name)
+            first, own = origin_of(next(iter(runs.values()))), origin_of(runs[name])
+            relate(first, "stage", own, name)
+            relate(own, "chain", first, name)
     return runs
+
+
+def _drafts_of(checked: Checked) -> list[Draft]:
+    return [run.checked.draft for run in checked.sweep.runs] if checked.sweep else [checked.draft]
+
+
+def _with_drafts(checked: Checked, change: Callable[[Draft], Draft]) -> Checked:
+    """Change the stage's draft, and that of each run if the stage is a sweep."""
+    sweep = checked.sweep
+    if sweep:
+        sweep = replace(
+            sweep, runs=[run._replace(checked=_with_drafts(run.checked, change)) for run in sweep.runs]
+        )
+    return replace(checked, draft=change(checked.draft), sweep=sweep)
 
 
 def _with_own_folder(item: CheckedStage, submits: Submits) -> Checked:
     """Take the default folder by making it, which only one of several submits can do."""
-    checked = item.checked
     if not item.plain_folder:
-        return checked
+        return item.checked
     for folder in _unused_folders(item.plain_folder):
-        try:
-            Path(folder).mkdir()
+        if _make(folder, submits):
             break
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise ClusterqError(
-                f"Cannot make {folder}: {error.strerror}.", "Give it an output_path."
-            ) from error
+
+    def move(draft: Draft) -> Draft:
+        plan = validate(Plan, moved(plan_values(draft.plan), item.output, folder), "The plan")
+        # Each run of a sweep has a folder inside.
+        if plan.output_path and plan.output_path != folder and not plan.quantize:
+            _make(plan.output_path, submits)
+        return redraft(draft, plan) if plan != draft.plan else draft
+
+    checked = _with_drafts(item.checked, move)
+    if checked.sweep and checked.sweep.values:
+        checked = replace(
+            checked, sweep=replace(checked.sweep, values=moved(checked.sweep.values, item.output, folder))
+        )
+    return checked
+
+
+def _make(folder: str, submits: Submits) -> bool:
+    try:
+        Path(folder).mkdir()
+    except FileExistsError:
+        return False
+    except OSError as error:
+        raise ClusterqError(f"Cannot make {folder}: {error.strerror}.", "Give it an output_path.") from error
     submits.undo.append(Path(folder).rmdir)
-    values = moved(plan_values(checked.draft.plan), item.output, folder)
-    return replace(checked, draft=redraft(checked.draft, validate(Plan, values, "The plan")))
+    return True
 
 
-def _after_runs(checked: Checked, runs: dict[str, Run]) -> Checked:
-    """Put the submitted runs in the place of the stages' names."""
-    links = checked.draft.links
-    origins = {name: str(run.folder) for name, run in runs.items()}
-    after = []
-    for awaited in links.after:
-        run = runs.get(awaited.origin)
-        after.append(Awaited(run.job_id or "", str(run.folder)) if run else awaited)
-    inputs = {path: origins.get(origin, origin) for path, origin in links.inputs.items()}
+def _after_runs(submitted: dict[str, Awaited], draft: Draft) -> Draft:
+    """Put the submitted jobs in the place of the stages' names."""
+    links = draft.links
+    if not links.after:
+        return draft
+    origins = {name: awaited.origin for name, awaited in submitted.items()}
     links = replace(
-        links, after=after, inputs=inputs, export_of=origins.get(links.export_of, links.export_of)
+        links,
+        after=[submitted.get(awaited.origin, awaited) for awaited in links.after],
+        inputs={path: origins.get(origin, origin) for path, origin in links.inputs.items()},
+        export_of=origins.get(links.export_of, links.export_of),
     )
-    return replace(checked, draft=replace(checked.draft, links=links))
+    plan = draft.plan.model_copy(update={"after": [awaited.name for awaited in links.after]})
+    return replace(redraft(draft, plan), links=links)
