@@ -60,6 +60,7 @@ def launch_script(path: Path, flags: dict[str, Any], profile: "Profile", options
 
     arguments = flags.pop("command", [])
     agent = flags.get("launch", {}).pop("agent", None)
+    freeze = flags.get("launch", {}).pop("freeze", None)
     checked = check_for_submit(path, flags)
     print_findings_in(path, [finding for finding in checked.findings if finding.severity != "note"], err)
     if checked.options and (options.dry_run or "gpus" in flags.get("resources", {})):
@@ -69,7 +70,7 @@ def launch_script(path: Path, flags: dict[str, Any], profile: "Profile", options
         checked.findings,
         1 if errors_in(checked.findings) else 0,
         {"script": checked.shown},
-        lambda: submit_checked(checked, profile, arguments, force=options.force, agent=agent),
+        lambda: submit_checked(checked, profile, arguments, force=options.force, agent=agent, freeze=freeze),
         options,
     )
 
@@ -85,6 +86,8 @@ def _launch(
 
     `status` is the exit status of the checks, and `shown` is what a dry run prints.
     """
+    from clusterq.services.code import code_findings
+
     result = {"job_id": None, "run_dir": None, "findings": [asdict(finding) for finding in findings]}
     if options.dry_run or (status and not options.force):
         if options.json_output and options.dry_run:
@@ -99,6 +102,9 @@ def _launch(
     if status:
         say("Submitting all the same, because of --force.")
     run = submit()
+    about_code = code_findings(run)
+    print_findings(about_code)
+    result["findings"] = [asdict(finding) for finding in [*findings, *about_code]]
     _announce(run, result | {"job_id": run.job_id, "run_dir": str(run.folder)}, options)
 
 

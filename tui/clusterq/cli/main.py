@@ -11,6 +11,7 @@ from clusterq.base.errors import ClusterqError
 from clusterq.cli import (
     chain,
     check,
+    code,
     control,
     demo,
     doctor,
@@ -57,6 +58,7 @@ cli.command()(stacks.stacks)
 cli.command(cls=CommandAfterDashes)(shell.shell)
 cli.command(cls=CommandAfterDashes)(edit.edit)
 cli.command()(usage.usage)
+cli.command()(code.code)
 cli.command()(control.cancel)
 cli.command()(control.hold)
 cli.command()(control.release)

@@ -43,6 +43,7 @@ ReplaceFlag = Annotated[
         "--replace", help="Once the new job is accepted, hand it the jobs that wait for JOB, and cancel JOB."
     ),
 ]
+SameCodeFlag = Annotated[bool, typer.Option("--same-code", help="Run JOB's frozen code, not today's.")]
 
 
 @with_plan_flags
@@ -111,6 +112,7 @@ def resubmit(
     arg: ArgOption = None,
     drop_arg: DropArgOption = None,
     replace: ReplaceFlag = False,
+    same_code: SameCodeFlag = False,
     only_failed: WhichRunsFlag = None,
     sweep: SweepOption = None,
     max_running: MaxRunningOption = None,
@@ -127,6 +129,7 @@ def resubmit(
     Example: clusterq resubmit last -t 8h --exclude node17 -- --lr 1e-4
     """
     from clusterq.plan.merge import stack
+    from clusterq.runs.code.snapshot import Snapshot
     from clusterq.runs.lookup import id_meant
     from clusterq.services.arguments import take_changes, with_changes
     from clusterq.services.job_replace import Replacement, second_copy
@@ -158,6 +161,8 @@ def resubmit(
     replacement = Replacement.of(run, job_id) if replace else None
     inherited = replacement.inherited_values() if replacement else {}
     planner, values, notes = rerun(run, stack(only_tasks_of(job_id, run), inherited, flags), site)
+    if same_code:
+        planner.snapshot = Snapshot.of_run(run.folder, job_id)
     values, changed = with_changes(values, changes)
     notes += changed
     if not replace and not sweep:

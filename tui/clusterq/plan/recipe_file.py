@@ -71,6 +71,15 @@ def read_recipe_file(path: Path) -> RecipeFile:
     )
 
 
+def imports_of(path: Path) -> list[str]:
+    """Return the names or paths of what a recipe, or a part of one, imports."""
+    try:
+        document = load_recipe_yaml(path)
+    except errors.JobRefused:  # The recipe's own checks say what is wrong with it.
+        return []
+    return list(map(str, _table(document, "imports").values())) if isinstance(document, dict) else []
+
+
 def _scheme_families(tables: list[dict[Any, Any]]) -> list[str]:
     """Return the schemes of the rules that are spelled out. A rule for inputs goes with that for the same layers."""
     settings = {}

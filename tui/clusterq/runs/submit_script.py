@@ -8,6 +8,8 @@ from pathlib import Path
 
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.files import write_atomically
+from clusterq.runs.code.own_script import freeze_for_script
+from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.own_lines import sizes_of_logs
 from clusterq.runs.payload_copy import prepare_for_script
 from clusterq.runs.record import Run
@@ -38,6 +40,8 @@ def submit_script(
     runs_dir: Path | None,
     *,
     agent: bool,
+    freeze: bool,
+    snapshot: Snapshot | None = None,
 ) -> Run:
     """Submit a user's own script, and return its run.
 
@@ -68,6 +72,7 @@ def submit_script(
             run = replace(run, log_sizes=sizes_of_logs(run))
         if agent:
             environ |= prepare_for_script(folder, script.source.interpreter, environ)
+        environ |= freeze_for_script(run, script, arguments, environ, snapshot or Snapshot(), freeze=freeze)
         make_log_folders(run)
         run.save()
     run = submit_run(run, [*options, run.script, *arguments], environ)

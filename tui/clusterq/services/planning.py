@@ -158,7 +158,10 @@ class Planner:
         if is_sweep(values):
             return check_sweep_locally(values, self._check_run_locally)
         draft = self.draft(values)
-        return Checked(draft, checks.check_locally(draft, self.runs_dir, self.params.values()))
+        findings = checks.check_locally(draft, self.runs_dir, self.params.values())
+        if self.snapshot:
+            findings = self.snapshot.without_faults_of_today(draft.plan, findings)
+        return Checked(draft, findings)
 
     def check(self, values: Values, *, thorough: bool = False, needs_slurm: bool = True) -> Checked:
         """Run every check. Local errors end it unless `thorough`, so that bad input is told at once."""

@@ -17,6 +17,7 @@ from clusterq.plan.storage import Values, plan_values
 from clusterq.preflight.account import check_accounts
 from clusterq.preflight.limits import check_limits, waits_for_repairs
 from clusterq.preflight.waiting import check_wait
+from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.record import Run
 from clusterq.runs.submit_script import require_trackable, submit_script
 from clusterq.runs.tracking import cluster_name
@@ -159,12 +160,22 @@ def submit_checked(
     *,
     force: bool = False,
     agent: bool | None = None,
+    freeze: bool | None = None,
+    snapshot: Snapshot | None = None,
 ) -> Run:
-    """Submit the script unchanged. Of the profile, only the place for runs and the agent's switch apply."""
+    """Submit the script unchanged. Of the profile, only the place for runs and the two switches apply."""
     errors = errors_in(checked.findings)
     if errors and not force:
         raise ClusterqError(errors[0].message, errors[0].fix)
     options = [option.word for option in checked.options]
-    if agent is None:
-        agent = Launch.model_validate(merge(profile.plan_values).get("launch", {})).agent
-    return submit_script(checked.path, checked.script, options, arguments, profile.runs_dir, agent=agent)
+    usual = Launch.model_validate(merge(profile.plan_values).get("launch", {}))
+    return submit_script(
+        checked.path,
+        checked.script,
+        options,
+        arguments,
+        profile.runs_dir,
+        agent=usual.agent if agent is None else agent,
+        freeze=usual.freeze if freeze is None else freeze,
+        snapshot=snapshot,
+    )

@@ -15,6 +15,8 @@ from clusterq.base.units import counted, format_bytes
 from clusterq.plan.model import Plan
 from clusterq.preflight.memory import MemoryEstimate
 from clusterq.preflight.shapes import Shape
+from clusterq.runs.code.snapshot import Snapshot
+from clusterq.services.code import describe_code
 from clusterq.services.planning import Checked, describe_start
 from clusterq.slurm.arrays import array_size
 
@@ -92,7 +94,7 @@ def _sweep_facts(checked: Checked) -> list[tuple[str, object]]:
     return [heading, *(("", line) for line in listed), ("First run", listed[0])]
 
 
-def submission_view(checked: Checked, old_job: str = "") -> RenderableType:
+def submission_view(checked: Checked, old_job: str = "", snapshot: Snapshot | None = None) -> RenderableType:
     """`old_job` says what becomes of the job that the plan came from."""
     plan, job = checked.draft.plan, checked.draft.plan.quantize
     array = plan.resources.array
@@ -103,6 +105,7 @@ def submission_view(checked: Checked, old_job: str = "") -> RenderableType:
             ("Recipe", job and job.recipe),
             ("Export", job and job.export_dir),
             ("Command", shlex.join(plan.command)),
+            ("Code", describe_code(plan, snapshot)),
             ("Runs in", checked.environment),
             ("Size", size_in_words(plan)),
             ("Array", array and f"{counted(array_size(array), 'task')} of that size: {array}"),

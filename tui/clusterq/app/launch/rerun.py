@@ -7,6 +7,7 @@ from clusterq.app.launch.starts import FormStart, start_from_run
 from clusterq.base.errors import ClusterqError
 from clusterq.plan.merge import stack
 from clusterq.plan.storage import Values
+from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.lookup import find_parts
 from clusterq.runs.record import Run, is_run_folder
 from clusterq.services.job_replace import Replacement, second_copy
@@ -17,6 +18,7 @@ class Rerun(NamedTuple):
     job_id: str  # The whole job, or some of its tasks.
     # A remedy takes the old job's place. Otherwise the user is asked, if the old job is still in the queue.
     replaces: bool = False
+    same_code: bool = False
 
     def replacement(self) -> Replacement:
         return Replacement.of(self.run, self.job_id)
@@ -35,4 +37,7 @@ def start_rerun(rerun: Rerun, changes: Values) -> FormStart:
         old = rerun.replacement()
         if rerun.replaces or not old.parts[0].job.has_ended:
             inherited = old.inherited_values()
-    return start_from_run(rerun.run, stack(inherited, changes))
+    start = start_from_run(rerun.run, stack(inherited, changes))
+    if rerun.same_code:
+        start.planner.snapshot = Snapshot.of_run(rerun.run.folder, rerun.job_id)
+    return start

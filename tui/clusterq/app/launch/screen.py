@@ -35,6 +35,7 @@ from clusterq.plan.storage import Values
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import just_submitted
 from clusterq.services.chains.handover import hand_over
+from clusterq.services.code import code_findings
 from clusterq.services.gpus import PartitionGpus
 from clusterq.services.planning import Checked
 
@@ -247,6 +248,8 @@ class LaunchScreen(FormScreen):
             self.is_submitting = False
             self.verdict.border_subtitle = title("")
         self._untouched, self._submitted, self._rerun = form, form, None
+        planner.snapshot = None
+        told += await in_thread(partial(code_findings, run))
         for finding in map(FieldWords(form).finding, told):
             severity: SeverityLevel = "information" if finding.severity == "note" else "warning"
             app.notify(f"{finding.message} {finding.fix}".strip(), severity=severity, timeout=10)
@@ -269,7 +272,7 @@ class LaunchScreen(FormScreen):
                 f"This replaces {which} {rerun.job_id}. {fate}Jobs that wait for it then wait for this one."
             )
         findings = list(map(FieldWords(self.form).finding, checked.findings))
-        view = submission_view(replace(checked, findings=findings), old_job)
+        view = submission_view(replace(checked, findings=findings), old_job, self.checks.planner.snapshot)
         what = f"{counted(checked.sweep.size, 'run')} of {plan.name}" if checked.sweep else plan.name
         if errors_in(checked.findings):
             agreed = await ask(Override(f"{plan.name} did not pass its checks", view))

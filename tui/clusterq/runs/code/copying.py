@@ -37,7 +37,10 @@ class Entry:
     status: os.stat_result
     # Code and settings: what makes the program what it is.
     is_essential: bool
+    # Without it the job would not be frozen, so it is copied whatever it holds.
+    is_run: bool
     checksum: bytes = b""
+    holds_secret: bool = False
 
 
 def choose(tree: Tree, request: CodeRequest, target: str) -> list[Entry]:
@@ -65,7 +68,10 @@ def choose(tree: Tree, request: CodeRequest, target: str) -> list[Entry]:
             tree.left_out[path] = LARGE
         else:
             is_essential = is_code or (kind is not None and (option is not None or kinds.is_settings(path)))
-            entries.append(Entry(path, source, f"{target}/{path}", is_tracked, kind, status, is_essential))
+            is_run = is_program or path.endswith(".py")
+            entries.append(
+                Entry(path, source, f"{target}/{path}", is_tracked, kind, status, is_essential, is_run)
+            )
     return _within_budget(entries, tree)
 
 
@@ -128,7 +134,7 @@ def copy(entries: list[Entry], tree: Tree) -> list[Entry]:
         tree.left_out[entry.path] = "being written"
     for entry in entries:
         if not entry.checksum and os.path.exists(entry.source):
-            tree.left_out.setdefault(entry.path, "unreadable")
+            tree.left_out.setdefault(entry.path, SECRET if entry.holds_secret else "unreadable")
     return [entry for entry in entries if entry.checksum]
 
 
@@ -143,7 +149,8 @@ def _copy_each(entries: Sequence[Entry]) -> None:
                 content = source.readall() if entry.status.st_size <= _LARGEST_FILE else None
         except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
             continue
-        if content is not None:
+        entry.holds_secret = content is not None and not entry.is_run and kinds.holds_credential(content)
+        if content is not None and not entry.holds_secret:
             write_copy(entry.target, content, entry.status)
             entry.checksum = hashlib.sha1(content, usedforsecurity=False).digest()
 

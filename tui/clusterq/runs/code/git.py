@@ -128,4 +128,4 @@ def changes_since(root: str, commit: str, prefix: str) -> str:
         return ""
     diff += ["--submodule=short", f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}", commit]
     patch = _git(root, *diff, *_leaving_out(filter(is_secret, changed)), most_bytes=MOST_DIFF_BYTES)
-    return patch.decode(errors="replace") + (CUT_SHORT if len(patch) == MOST_DIFF_BYTES else "")
+    return patch.decode(errors="surrogateescape") + (CUT_SHORT if len(patch) == MOST_DIFF_BYTES else "")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from clusterq.runs.code.copying import Entry
 from clusterq.runs.code.in_job.clusterq_frozen import index, shell_scripts
+from clusterq.runs.code.kinds import SHELL_SUFFIXES
 from clusterq.runs.code.request import CodeRequest, is_shell_script
 from clusterq.runs.code.trees import Tree
 from clusterq_ptq.spec import run_files
@@ -15,7 +16,6 @@ _SOURCE = Path(__file__).parent / "in_job"
 def install_hook(
     run_dir: Path, request: CodeRequest, trees: dict[str, Tree], entries: dict[str, list[Entry]]
 ) -> None:
-    (run_dir / run_files.CODE).mkdir(mode=0o700, exist_ok=True)
     tools = run_dir / run_files.CODE_TOOLS
     for path in _SOURCE.rglob("*"):
         if path.suffix in (".py", ".sh") and path != _SOURCE / "__init__.py":
@@ -23,6 +23,7 @@ def install_hook(
 
     listing, roots = [], []
     edits_files, programs = request.edits_files, set(request.programs)
+    runs_scripts = request.runs_shell_scripts
     for name, tree in trees.items():
         root = _as_the_job_knows_it(tree.root, request.spellings)
         roots += [name, root]
@@ -36,7 +37,7 @@ def install_hook(
                     kind = index.UNTRACKED_CODE
                 elif is_plain_module:
                     kind = index.CODE
-                if entry.source in programs or not entry.path.endswith(".py"):
+                if runs_scripts and (entry.source in programs or entry.path.endswith(SHELL_SUFFIXES)):
                     _prepare_shell_script(tools / index.SCRIPTS / kind / name, entry, root)
             if kind:
                 listing.append(kind + entry.path)

@@ -3,6 +3,7 @@
 import os
 import re
 
+from clusterq.plan.secrets import CREDENTIAL_VARIABLES, hide_credentials, is_stand_in
 from clusterq.runs.code.in_job.clusterq_frozen import index
 
 SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
@@ -23,6 +24,22 @@ _SECRET = re.compile(
     r"(?i)\.env(rc|\..*)?|.*\.(env|pem|key|p12|pfx|keytab)|id_(rsa|dsa|ecdsa|ed25519)(_\w+)?"
     r"|[._]netrc|\.(pgpass|pypirc|npmrc|git-credentials|s3cfg)|kaggle\.json|rclone\.conf"
     r"|\.?([\w-]+[-_])?(secrets?|credentials?|api[-_]?keys?|token|service[-_]account)(\.(json|ya?ml|toml|txt|ini))?"
+)
+# A quick look, which spares most files the exact one.
+_CREDENTIAL_HINTS = (
+    b"hf_",
+    b"ghp_",
+    b"gho_",
+    b"_pat_",
+    b"nvapi-",
+    b"wandb_v1_",
+    b"_TOKEN",
+    b"_KEY",
+    b"PASSWORD",
+    b"_SECRET",
+)
+_ASSIGNED_CREDENTIAL = re.compile(
+    rf"""\b(?:{"|".join(CREDENTIAL_VARIABLES)})["']? *[:=] *["']?([\w+/=.-]{{20,}})"""
 )
 _SECRET_FOLDER = re.compile(r"(^|/)(\.ssh|\.aws|\.gnupg|\.kube|\.docker|\.?secrets)/")
 _SETTINGS_WORD = re.compile(r"(?i)conf|cfg|param|setting|recipe")
@@ -62,6 +79,16 @@ def is_secret(path: str) -> bool:
     if _SECRET.fullmatch(path[path.rfind("/") + 1 :]) and not is_code(path):
         return True
     return bool(_SECRET_FOLDER.search(path)) and not path.endswith(".py")
+
+
+def holds_credential(content: bytes) -> bool:
+    if b"PRIVATE KEY-----" in content:
+        return True
+    if not any(hint in content for hint in _CREDENTIAL_HINTS):
+        return False
+    text = content.decode(errors="replace")
+    is_assigned = any(not is_stand_in(value) for value in _ASSIGNED_CREDENTIAL.findall(text))
+    return is_assigned or hide_credentials(text) != text
 
 
 def output_folder_of(path: str) -> str:

@@ -20,6 +20,8 @@ class CodeRecord:
     branch: str = ""
     remote: str = ""
     dirty: bool = False
+    # It was submitted with --no-freeze.
+    opted_out: bool = False
     # Each frozen folder, by the name of its copy. The root's comes first.
     trees: dict[str, str] = field(default_factory=dict)
     # The commits of the other work trees and of nested ones, by folder.
@@ -52,11 +54,14 @@ class CodeRecord:
             return self.digest[:7]
         return self.commit[:7] + (f"+{self.digest[:4]}" if self.dirty else "")
 
-    def diff(self) -> str:
-        """Return the changes that were not committed, as a patch."""
+    def patch(self) -> bytes:
+        """Return the changes that were not committed, as `git apply` takes them."""
         with suppress(OSError):
-            return (self.run_dir / run_files.CODE_DIFF).read_bytes().decode(errors="replace")
-        return ""
+            return (self.run_dir / run_files.CODE_DIFF).read_bytes()
+        return b""
+
+    def diff(self) -> str:
+        return self.patch().decode(errors="replace")
 
     def as_stored(self) -> str:
         stored = asdict(self)

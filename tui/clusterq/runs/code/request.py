@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 from clusterq.plan.environments import active_prefix, prefix_of
 from clusterq.plan.model import Plan
 from clusterq.plan.paths import is_local
 from clusterq.plan.program import with_interpreter
+from clusterq.plan.recipe_file import imports_of
 from clusterq.runs.code import kinds
 
 _SHELL_WORD = re.compile(r""">+|[^\s"'`;|&()<>]+""")
@@ -36,7 +38,7 @@ class CodeRequest:
     named: dict[str, str] = field(default_factory=dict)
     # Those among them that are run.
     programs: list[str] = field(default_factory=list)
-    # Files that are frozen with the settings beside them, and with no other code.
+    # Files that are frozen by themselves, with no other code.
     recipes: list[str] = field(default_factory=list)
     # What these jobs, or those before them, are to write. An old version that lies there is not frozen.
     outputs: set[str] = field(default_factory=set)
@@ -45,6 +47,8 @@ class CodeRequest:
     # Folders by the names that the jobs know them by, which may be the only ones that an image has.
     spellings: list[str] = field(default_factory=list)
     starts_python: bool = False
+    # A job's shell names one, or it is a command, which may start anything.
+    runs_shell_scripts: bool = False
     # All the shell that the jobs run, without comments.
     shell: str = ""
     _seen: set[tuple[str, ...]] = field(default_factory=set)
@@ -63,16 +67,26 @@ class CodeRequest:
         runtime, workdir = plan.runtime, plan.launch.workdir or os.getcwd()
         if not (plan.command or plan.body):
             recipe = plan.quantize.recipe if plan.quantize else None
-            if recipe and is_local(recipe) and os.path.isfile(recipe):
-                self.recipes.append(_real_place(recipe))
-                self.named[_real_place(recipe)] = "--recipe"
-                self.spellings.append(os.path.dirname(recipe))
+            if recipe and is_local(recipe):
+                self._add_recipe(recipe, workdir)
             return
         python_path = runtime.env.get("PYTHONPATH", "" if runtime.image else os.environ.get("PYTHONPATH", ""))
         self.add_place(workdir, python_path, environment_of(plan))
         self.add_shell(f"{runtime.setup or ''}\n{plan.body or ''}", workdir)
         self.add_command(with_interpreter(plan.command), workdir)
+        self.runs_shell_scripts |= bool(plan.command)
         self.add_command(plan.launch.launcher_flags, workdir)
+
+    def _add_recipe(self, path: str, workdir: str) -> None:
+        """Add a recipe, and the files that it imports by their paths, with or without a suffix."""
+        if not os.path.isfile(path) or _real_place(path) in self.recipes or _INSTALLED.match(path):
+            return
+        self.recipes.append(_real_place(path))
+        self.named[_real_place(path)] = "--recipe"
+        self.spellings.append(os.path.dirname(path))
+        for target in imports_of(Path(path)):
+            for folder, suffix in product((workdir, os.path.dirname(path)), ("", ".yaml", ".yml")):
+                self._add_recipe(_expanded(target + suffix, folder), workdir)
 
     def add_place(self, workdir: str, python_path: str, environment: Path | None) -> None:
         if not self._is_new("place", workdir, python_path, str(environment)):
@@ -102,6 +116,7 @@ class CodeRequest:
         self.shell += f"{text}\n"
         before = ""
         for word in _SHELL_WORD.findall(text):
+            self.runs_shell_scripts |= word.endswith(kinds.SHELL_SUFFIXES) or word == "bash"
             if word.endswith("/bin/activate"):
                 self.environments.append(Path(workdir, os.path.expanduser(word)).parent.parent)
             elif before == "cd" and os.path.isdir(folder := _expanded(word, workdir)):
@@ -152,6 +167,7 @@ class CodeRequest:
             with suppress(OSError), open(path, "rb") as file:
                 text = os.fsdecode(file.read(_MOST_SHELL_BYTES))
                 if is_shell_script(path, text):
+                    self.runs_shell_scripts = True
                     self.add_shell(text, workdir)
 
     def _is_new(self, *key: str) -> bool:

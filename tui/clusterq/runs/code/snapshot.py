@@ -11,10 +11,12 @@ from pathlib import Path
 
 from clusterq.base.errors import BadInput
 from clusterq.base.files import write_atomically
+from clusterq.base.findings import Finding
 from clusterq.plan.draft import Draft
+from clusterq.plan.model import Plan
 from clusterq.plan.script.frozen_code import is_frozen
 from clusterq.plan.secrets import hide_credentials
-from clusterq.runs.code import copying, git
+from clusterq.runs.code import copying, git, kinds
 from clusterq.runs.code.copying import Entry
 from clusterq.runs.code.diff import MOST_DIFF_BYTES, diff_file
 from clusterq.runs.code.hook import install_hook
@@ -31,9 +33,13 @@ _MOST_LEFT_OUT_STORED = 200
 class Snapshot:
     """The code of one submit, however many jobs that makes. It is taken for the first, and shared by the rest."""
 
-    def __init__(self, drafts: Sequence[Draft] = (), same_as: CodeRecord | None = None) -> None:
+    def __init__(
+        self, drafts: Sequence[Draft] = (), same_as: CodeRecord | None = None, earlier_job: str = ""
+    ) -> None:
         self._drafts = drafts
+        # An earlier job's code and its id, where that is to be taken for today's.
         self._same_as = same_as
+        self.earlier_job = earlier_job
         # By whether it is frozen. A chain may have stages of both kinds.
         self._taken: dict[bool, CodeRecord] = {}
         self._stored: dict[tuple[bool, bool, str], str] = {}
@@ -47,7 +53,7 @@ class Snapshot:
             if record and record.commit:
                 fix += f" It ran commit {record.commit[:12]}; see `clusterq code {job_id}`."
             raise BadInput(f"Job {job_id} has no frozen copy of its code.", fix)
-        return cls(same_as=record)
+        return cls(same_as=record, earlier_job=job_id)
 
     def give_to(self, run_dir: Path, draft: Draft) -> None:
         """Put the code and its record into a new run directory. After the first, that takes a link and a file."""
@@ -66,11 +72,30 @@ class Snapshot:
             self._stored[key] = _with_packages(record, environment_of(plan)).as_stored()
         _store(run_dir, self._stored[key])
 
-    def give_to_script(self, run_dir: Path, request: CodeRequest, *, freezes: bool) -> CodeRecord:
+    def give_to_script(self, run_dir: Path, request: CodeRequest, *, freezes: bool, note: str) -> None:
+        """Do the same for a script that is submitted unchanged. A note says why it cannot be frozen."""
         record = self._take(run_dir, request, freezes)
+        if note:
+            record = replace(record, notes=[note, *record.notes], opted_out=False)
         environment = request.environments[-1] if request.environments else None
         _store(run_dir, _with_packages(record, environment).as_stored())
-        return record
+
+    def without_faults_of_today(self, plan: Plan, findings: list[Finding]) -> list[Finding]:
+        """Drop the findings that a file is missing, where the earlier run's copy has it."""
+        found = []
+        for word in plan.command:
+            if self._earlier_copy_has(os.path.realpath(Path(plan.launch.workdir or "", word))):
+                found += [f"There is no {word} in ", f"There is no {word}."]
+        return [finding for finding in findings if not finding.message.startswith(tuple(found))]
+
+    def _earlier_copy_has(self, path: str) -> bool:
+        if not self._same_as:
+            return False
+        for name, root in self._same_as.trees.items():
+            copy = f"{self._same_as.run_dir / run_files.CODE / name}{path.removeprefix(root)}"
+            if path.startswith(f"{root}/") and os.path.isfile(copy):
+                return True
+        return False
 
     def _take(self, run_dir: Path, request: CodeRequest, freezes: bool) -> CodeRecord:
         if not self._same_as:
@@ -83,7 +108,11 @@ class Snapshot:
             run_dir / run_files.CODE,
             ignore=shutil.ignore_patterns("__pycache__"),
         )
-        return replace(self._same_as, run_dir=run_dir, notes=[])
+        notes = []
+        for program in request.programs:
+            if not self._earlier_copy_has(program):
+                notes.append(f"The earlier job's copy has no {program}, so that file is not frozen.")
+        return replace(self._same_as, run_dir=run_dir, notes=notes)
 
 
 def _outputs_of(drafts: Sequence[Draft], workdirs: list[str]) -> set[str]:
@@ -119,6 +148,8 @@ def _take(run_dir: Path, request: CodeRequest, freezes: bool) -> CodeRecord:
         )
 
     names = _names_for(trees)
+    if freezes:
+        folder.mkdir(mode=0o700)
     entries = {}
     for name, tree in names.items():
         entries[name] = copying.choose(tree, request, f"{folder}/{name}")
@@ -130,7 +161,7 @@ def _take(run_dir: Path, request: CodeRequest, freezes: bool) -> CodeRecord:
 
     record = _with_commits(CodeRecord(run_dir, root=trees[0].root if trees else ""), names, entries)
     if not frozen:
-        return replace(record, notes=notes)
+        return replace(record, notes=notes, opted_out=not freezes)
     copied = [entry for name in frozen for entry in entries[name]]
     left_out: dict[str, str] = {}
     for tree in frozen.values():
@@ -184,11 +215,13 @@ def _with_commits(record: CodeRecord, trees: dict[str, Tree], entries: dict[str,
             if entry.is_essential and not entry.is_tracked and len(patch) < MOST_DIFF_BYTES:
                 with suppress(OSError):
                     content = Path(entry.target if entry.checksum else entry.source).read_bytes()
-                    patch += diff_file(tree_prefix + entry.path, None, content)
+                    if entry.is_run or not kinds.holds_credential(content):
+                        patch += diff_file(tree_prefix + entry.path, None, content)
+    stored = hide_credentials(patch).encode(errors="surrogateescape")
     if patch:
         (record.run_dir / run_files.CODE).mkdir(mode=0o700, exist_ok=True)
-        write_atomically(record.run_dir / run_files.CODE_DIFF, hide_credentials(patch), private=True)
-    digest = hashlib.sha256(patch.encode()).hexdigest() if patch else ""
+        write_atomically(record.run_dir / run_files.CODE_DIFF, stored, private=True)
+    digest = hashlib.sha256(stored).hexdigest() if patch else ""
     return replace(record, other_commits=other_commits, dirty=bool(patch), digest=digest)
 
 

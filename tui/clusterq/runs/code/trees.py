@@ -82,8 +82,7 @@ class _Finder:
 
     def add_recipe(self, path: str) -> None:
         folder, name = os.path.split(path)
-        siblings = [entry.name for entry in _entries(folder) if entry.name.endswith((".yaml", ".yml"))]
-        self._add_files(folder, [name, *siblings])
+        self._add_files(folder, [name])
 
     def add_named(self, path: str) -> None:
         """Add a file that the command names, if it lies in a tree that git does not list."""

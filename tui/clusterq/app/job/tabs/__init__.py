@@ -34,6 +34,10 @@ def _prints_metrics(tracked: TrackedJob) -> bool:
     return not is_quantization(tracked)
 
 
+def _has_run(tracked: TrackedJob) -> bool:
+    return tracked.run is not None
+
+
 def has_plan(tracked: TrackedJob) -> bool:
     return tracked.run is not None and tracked.run.workload != "script"
 
@@ -78,6 +82,10 @@ _CHAIN_KEYS = {
     "chain.resubmit": KeySpec("e", "resubmit", "Edit the chosen job's plan, to submit it again"),
     "chain.cancel": KeySpec("X", "cancel all", "Cancel the whole chain, after asking"),
 }
+_CODE_KEYS = {
+    "code.packages": KeySpec("enter", "diff/packages", "Show the packages, or the uncommitted changes"),
+    "code.resubmit_same": KeySpec("s", "resubmit this code", "Resubmit with this code, not today's"),
+}
 _ROWS = (
     TabSpec(
         "dashboard",
@@ -104,6 +112,9 @@ _ROWS = (
     TabSpec("chain", "job.chain", KeySpec("K", "", "Show the job's chain"), _is_in_chain, _CHAIN_KEYS),
     TabSpec("details", "job.details", KeySpec("i", "details", "Show all that Slurm says of the job")),
     TabSpec("script", "tab.script", KeySpec("b", "", "Show the batch script")),
+    TabSpec(
+        "code", "tab.code", KeySpec("V", "", "Show the code: commit, diff and packages"), _has_run, _CODE_KEYS
+    ),
     TabSpec("plan", "tab.plan", KeySpec("t", "", "Show the plan, as TOML"), has_plan),
 )
 TABS = {tab.name: tab for tab in _ROWS}

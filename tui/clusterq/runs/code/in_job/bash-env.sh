@@ -15,15 +15,20 @@
     if [[ ${CLUSTERQ_CODE_JOB-} == waiting && $(cat "/proc/$PPID/comm") == slurmstepd ]]; then
         source "$CLUSTERQ_CODE/.clusterq/begin.sh"
         source "$CLUSTERQ_CODE/.clusterq/enter.sh"
-        clusterq_script=${CLUSTERQ_CODE%/*}/started/$SLURM_JOB_ID.script
-        python3 -I -S "$CLUSTERQ_CODE/.clusterq/ask.py" script "$0" > "$clusterq_script" || true
-        [[ -s $clusterq_script ]] || clusterq_script=
+        source "$CLUSTERQ_CODE/.clusterq/functions.sh"
+        export CLUSTERQ_CODE_SHELL=1
+        # The script may hold a secret, so a prepared version of it is handed on without a name.
+        clusterq_text=$(python3 -I -S "$CLUSTERQ_CODE/.clusterq/ask.py" script "$0") || clusterq_text=
+        if [[ $clusterq_text ]]; then
+            exec {clusterq_descriptor}<<< "$clusterq_text"
+            clusterq_script=/dev/fd/$clusterq_descriptor
+        fi
     fi
     clusterq_switches=(-"${-//[^aefuvxCET]/}B")
     [[ ! -o pipefail ]] || clusterq_switches+=(-o pipefail)
     [[ $clusterq_script ]]
 } 2> /dev/null &&
     exec "$BASH" "${clusterq_switches[@]}" -c \
-        '{ clusterq_main=$0 clusterq_text=$(< "$1"); shift; } 2> /dev/null; eval "$clusterq_text"' \
+        '{ source "$CLUSTERQ_CODE/.clusterq/functions.sh"; clusterq_main=$0 clusterq_text=$(< "$1"); shift; } 2> /dev/null; eval "$clusterq_text"' \
         "$0" "$clusterq_script" "$@"
 { unset clusterq_script clusterq_switches; } 2> /dev/null

@@ -111,6 +111,8 @@ class FrozenFiles:
         if real in self._read_stale:
             self._read_stale.remove(real)
             self.keep(real)
+        if is_visitor():
+            return
         try:
             os.makedirs(self._marks, mode=0o700, exist_ok=True)
             with open(self._mark_of(real), "wb") as mark:
@@ -189,6 +191,11 @@ class FrozenFiles:
     def _mark_of(self, real: str) -> str:
         # The remainder by a large prime: a hash that needs no import.
         return f"{self._marks}/{int.from_bytes(os.fsencode(real), 'big') % (2**127 - 2721):032x}"
+
+
+def is_visitor() -> bool:
+    """Tell whether this process was started from `clusterq shell`, which must not change the job."""
+    return os.environ.get("CLUSTERQ_VISITS_JOB") == os.environ.get("SLURM_JOB_ID", "")
 
 
 def is_there(path: str) -> bool:

@@ -3,11 +3,12 @@
 import os
 
 from . import imports, installed, opening
-from .files import FrozenFiles
+from .files import FrozenFiles, is_visitor
 
 
 def start(code: str) -> None:
-    if os.environ.get("SLURM_PROCID", "0") == "0" and os.environ.get("RANK", "0") == "0":
+    is_first_rank = os.environ.get("SLURM_PROCID", "0") == os.environ.get("RANK", "0") == "0"
+    if is_first_rank and not is_visitor():
         installed.record(os.path.dirname(code) + "/installed")
     files = FrozenFiles(code)
     if files:
