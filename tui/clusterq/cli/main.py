@@ -12,6 +12,7 @@ from clusterq.cli import (
     chain,
     check,
     code,
+    compare,
     control,
     demo,
     doctor,
@@ -52,6 +53,7 @@ cli.command()(jobs.jobs)
 cli.command()(top.top)
 cli.command()(logs.logs)
 cli.command()(metrics.metrics)
+cli.command()(compare.compare)
 cli.command()(why.why)
 cli.command()(chain.chain)
 cli.command()(stacks.stacks)

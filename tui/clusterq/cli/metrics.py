@@ -1,6 +1,5 @@
 """`metrics`."""
 
-import csv
 import math
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clusterq.base.errors import BadInput, did_you_mean
-from clusterq.base.text import printable
 from clusterq.cli import completion
 from clusterq.cli.options import JsonFlag
 from clusterq.cli.output import out, print_json, say
@@ -86,18 +84,9 @@ def _as_json(found: "Metrics", chosen: list["Series"]) -> dict[str, Any]:
 
 
 def _print_csv(chosen: list["Series"]) -> None:
+    from clusterq.base.spreadsheet import write_csv
+
     columns = [dict(one.points) for one in chosen]
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["step", *(_as_text(one.name) for one in chosen)])
-    for step in sorted(set().union(*columns)):
-        writer.writerow([step, *(_cell(column.get(step)) for column in columns)])
-
-
-def _cell(value: float | None) -> float | str | None:
-    return _as_text("-inf") if value == -math.inf else value
-
-
-def _as_text(text: str) -> str:
-    """Return the text so that a spreadsheet does not take it for a formula."""
-    text = printable(text)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    write_csv(sys.stdout, [["step", *(one.name for one in chosen)]])
+    steps = sorted(set().union(*columns))
+    write_csv(sys.stdout, ([step, *(column.get(step) for column in columns)] for step in steps))

@@ -1,4 +1,4 @@
-"""How long a job has run, over all its attempts. Slurm's `elapsed` starts anew at each requeue."""
+"""What a job has held, and for how long over all its attempts. Slurm's `elapsed` starts anew at each requeue."""
 
 import json
 from contextlib import suppress
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from clusterq.base.errors import ClusterqError
 from clusterq.logs.reader import read_tail
+from clusterq.runs.amended_plan import amended
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import TrackedJob
 from clusterq.slurm.jobs import Job
@@ -29,6 +30,20 @@ class TimeRun(NamedTuple):
     seconds: int | None
     # False if an attempt left no record, so that the job ran for longer.
     is_whole: bool = True
+
+
+def size_of(tracked: TrackedJob) -> tuple[int, int]:
+    """Return the job's nodes and GPUs. Only the controller is sure to know both; else the run's edits are read."""
+    run, job = tracked.run, tracked.job
+    if tracked.source == "squeue" or not run:
+        return job.nodes, job.gpus
+    if tracked.source == "sacct" and job.gpus:
+        return job.nodes, job.gpus
+    changes = amended(run, job.id).changes
+    if not changes.keys() & {"resources.nodes", "resources.gpus_per_node"}:
+        return run.nodes or job.nodes, run.gpus
+    nodes: int = changes.get("resources.nodes", run.nodes)
+    return nodes, nodes * changes.get("resources.gpus_per_node", run.gpus // max(run.nodes, 1))
 
 
 def read_attempts(run: Run, task: str = "") -> dict[int, Attempt]:

@@ -29,12 +29,12 @@ _CHUNK_BYTES = 1024**2
 _SRUN_LINE_BYTES = 1024
 # A log with more shapes is prose, such as a model's own answers.
 _MAX_SHAPES = 5000
-_LAST_LINES = 3
+_LAST_LINES = 2
 # Whatever changes from line to line: numbers, their padding, and the filling of a bar.
 _VARYING = b"0123456789.+e #=>" + bytes(range(128, 256))
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 _LABEL = re.compile(rb"(?: *\d{1,6}: )?(?:\[(?:rank|default)\d{1,6}\]:)?")
-_VALUE = rb" *(-?\d+\.?\d*(?:[eE][-+]?\d+)?)"
+_VALUE = rb" *+(-?[0-9]++\.?+[0-9]*+(?:[eE][-+]?[0-9]+)?+)"
 _KEY_LENGTH = 24
 
 # A line's place in the log, and its text.
@@ -72,7 +72,7 @@ class _Form(NamedTuple):
 Forms = dict[bytes, _Form | None]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Kept:
     """The few lines of one shape that are worth parsing."""
 
@@ -124,26 +124,25 @@ class LogSkim:
     def _sort(self, data: bytes, offset: int) -> None:
         if b"\x1b" in data:
             data = _COLOUR.sub(b"", data)
-        lines = data.split(b"\n")
-        has_inner_label = data.count(b"[rank") > data.count(b"\n[rank") + data.startswith(b"[rank")
-        if b"\r" in data or has_inner_label or max(map(len, lines)) > _SRUN_LINE_BYTES:
+        lines, places = data.split(b"\n"), _places_by_shape(data)
+        if b"\r" in data or any(_may_be_cut(shape, lines[at[0]]) for shape, at in places.items()):
             lines = self._whole_states(lines, offset)
-            data = b"\n".join(lines)
-        places = defaultdict(list)
-        for place, shape in enumerate(data.translate(None, _VARYING).split(b"\n") if lines else ()):
-            places[shape].append(place)
+            places = _places_by_shape(b"\n".join(lines)) if lines else {}
         for shape, its_places in places.items():
-            if shape not in self._kept:
-                first = lines[its_places[0]]
-                if len(self._kept) >= _MAX_SHAPES:
-                    raise _CannotSkim
-                if shape not in self._forms:
-                    if len(self._forms) > 4 * _MAX_SHAPES:
-                        self._forms.clear()
-                    self._forms[shape] = _form_of(lines[its_places[-1]])
-                self._kept[shape] = _Kept(self._forms[shape], (self._line_count + its_places[0], first))
-            self._keep(self._kept[shape], lines, its_places)
+            kept = self._kept.get(shape) or self._begin(shape, lines, its_places)
+            if not kept.form or kept.form.is_telling or kept.form.has_values or kept.form.is_row:
+                self._keep(kept, lines, its_places)
         self._line_count += len(lines)
+
+    def _begin(self, shape: bytes, lines: list[bytes], places: list[int]) -> _Kept:
+        if len(self._kept) >= _MAX_SHAPES:
+            raise _CannotSkim
+        if shape not in self._forms:
+            if len(self._forms) > 4 * _MAX_SHAPES:
+                self._forms.clear()
+            self._forms[shape] = _form_of(lines[places[-1]])
+        self._kept[shape] = _Kept(self._forms[shape], (self._line_count + places[0], lines[places[0]]))
+        return self._kept[shape]
 
     def _whole_states(self, pieces: list[bytes], offset: int) -> list[bytes]:
         """Join the lines that a launcher has cut, and make a line of each state of a bar."""
@@ -158,11 +157,10 @@ class LogSkim:
         return lines
 
     def _keep(self, kept: _Kept, lines: list[bytes], places: list[int]) -> None:
-        text = b""
-        if len(places) > 1 or kept.count:
-            places, text = _of_lowest_rank(kept, lines, places)
-        else:
+        if len(places) == 1 and not kept.count:
             kept.label, text = _label_of(lines[places[0]]), lines[places[0]]
+        else:
+            places, text = _of_lowest_rank(kept, lines, places)
 
         def numbered(some: list[int]) -> list[_Line]:
             return [(self._line_count + place, lines[place]) for place in some]
@@ -178,11 +176,12 @@ class LogSkim:
             if len(found) != measure.per_line * len(places):
                 kept.form = None
                 return
-            values = list(map(float, found[measure.position :: measure.per_line]))
+            numbers = found[measure.position :: measure.per_line]
             choose = min if measure.goal == "min" else max
-            best, before = choose(values), kept.best.get(measure.name)
-            if not before or choose(before[0], best) != before[0]:
-                kept.best[measure.name] = (best, numbered([places[values.index(best)]])[0])
+            best = choose(numbers) if _are_aligned(numbers) else choose(numbers, key=float)
+            before = kept.best.get(measure.name)
+            if not before or choose(before[0], float(best)) != before[0]:
+                kept.best[measure.name] = (float(best), numbered([places[numbers.index(best)]])[0])
 
     def _parse(self) -> dict[str, list[Point]]:
         # A table's heading is a line like any other, until its rows come.
@@ -232,6 +231,28 @@ class LogSkim:
                 raise _CannotSkim
 
 
+def _places_by_shape(data: bytes) -> dict[bytes, list[int]]:
+    places = defaultdict(list)
+    for place, shape in enumerate(data.translate(None, _VARYING).split(b"\n")):
+        places[shape].append(place)
+    return places
+
+
+def _may_be_cut(shape: bytes, line: bytes) -> bool:
+    """Tell whether torchrun has put a label in the middle of such a line, or srun may have broken it."""
+    return shape.rfind(b"[rank") > 1 or len(line) > _SRUN_LINE_BYTES
+
+
+def _are_aligned(numbers: list[bytes]) -> bool:
+    """Tell whether they sort as text, as 1.25 and 3.50 do. Converting them would take longer than finding them."""
+    width, count = len(numbers[0]) + 1, len(numbers)
+    text, point = b" ".join(numbers) + b" ", numbers[0].find(b".")
+    has_columns = (
+        point > 0 and text[width - 1 :: width] == b" " * count and text[point::width] == b"." * count
+    )
+    return has_columns and len(text.translate(None, b"0123456789")) == 2 * count
+
+
 def _label_of(line: bytes) -> bytes:
     label = _LABEL.match(line)
     return label[0] if label else b""
@@ -243,7 +264,7 @@ def _rank_of(label: bytes) -> int:
 
 def _of_lowest_rank(kept: _Kept, lines: list[bytes], places: list[int]) -> tuple[list[int], bytes]:
     """Return the places and the text of the lines that the parser would take: the lowest rank's."""
-    text = b"\n".join([lines[place] for place in places])
+    text = b"\n".join(map(lines.__getitem__, places))
     label = _label_of(text) if kept.label is None else kept.label
     if not label or (text.startswith(label) and text.count(b"\n" + label) == len(places) - 1):
         kept.label = label
@@ -258,7 +279,7 @@ def _of_lowest_rank(kept: _Kept, lines: list[bytes], places: list[int]) -> tuple
         kept.count, kept.last, kept.best, kept.samples = 0, [], {}, []
     kept.label = lowest
     places = [place for place in places if lines[place].startswith(lowest)]
-    return places, b"\n".join([lines[place] for place in places])
+    return places, b"\n".join(map(lines.__getitem__, places))
 
 
 def _form_of(line: bytes) -> _Form | None:

@@ -11,6 +11,9 @@ from rich.style import Style
 
 Point = tuple[float, float]
 
+# The weights through which a key steps.
+SMOOTHINGS = (0, 0.6, 0.9, 0.99)
+
 _BLANK = 0x2800
 # A character has 4 rows of 2 dots. These are their bits, from the bottom row up.
 _DOT_BITS = ((0x40, 0x80), (0x04, 0x20), (0x02, 0x10), (0x01, 0x08))

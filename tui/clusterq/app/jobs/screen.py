@@ -195,6 +195,11 @@ class JobsScreen(JobActionsScreen):
         if self.job:
             await self.app.open_job(self.job, tab, self.tasks if tab == "why" else ())
 
+    async def action_compare(self) -> None:
+        from clusterq.app.compare.screen import open_comparison
+
+        await open_comparison(self.app, self.targets())
+
     async def action_plan(self) -> None:
         await self.app.open_form()
 

@@ -138,7 +138,7 @@ class RowList(LineView, Generic[Item], can_focus=True):
     def render_line(self, y: int) -> Strip:
         (width, layout), index = self._layout_for, y - self.line_of(0)
         if y < self._heading_lines:
-            titles = joined([column.title for column, _ in layout], layout)
+            titles = joined([[(column.title, column.title_style)] for column, _ in layout], layout)
             return strip_of(fit(titles, width), self.get_component_rich_style("row-list--heading"))
         if index >= len(self.rows):
             return strip_of(

@@ -21,6 +21,7 @@ class Column(Generic[Item]):
     share: int = 0  # Of the room that is left over.
     right: bool = False
     needs: int = 0  # It is left out of a list that is narrower than this.
+    title_style: str = ""
 
 
 def lay_out(columns: Sequence[Column[Item]], width: int) -> list[tuple[Column[Item], int]]:

@@ -8,8 +8,8 @@ from clusterq.app.job.panes.curves import CurveView, curve_box
 from clusterq.app.keys import bindings, tab_bindings
 from clusterq.app.wording import dotted
 from clusterq.telemetry.metrics import Metrics, Series
+from clusterq.views.plot import SMOOTHINGS
 
-_SMOOTHINGS = (0, 0.6, 0.9, 0.99)
 _SMALLEST_PLOT_WIDTH, _SMALLEST_PLOT_HEIGHT = 40, 9
 _FEWEST_STEPS_IN_SIGHT = 8
 _NO_METRICS = (
@@ -129,5 +129,5 @@ class MetricsTab(ChoosingTab):
         self.reload()
 
     def action_smooth(self) -> None:
-        self._smoothing = _SMOOTHINGS[(_SMOOTHINGS.index(self._smoothing) + 1) % len(_SMOOTHINGS)]
+        self._smoothing = SMOOTHINGS[(SMOOTHINGS.index(self._smoothing) + 1) % len(SMOOTHINGS)]
         self.reload()

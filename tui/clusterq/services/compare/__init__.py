@@ -1,0 +1,1 @@
+"""Runs side by side. docs/compare.md states the rules."""

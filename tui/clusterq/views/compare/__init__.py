@@ -1,0 +1,1 @@
+"""A comparison's table, plots and diff, which the command and the app both show."""
