@@ -102,18 +102,29 @@ def plan_values(plan: Plan) -> Values:
 
 
 def to_toml(values: Values) -> str:
-    plain = {key: value for key, value in values.items() if not isinstance(value, dict)}
-    parts = [tomlkit.dumps(_laid_out({"format": FORMAT, **plain}))]
-    for name, table in values.items():
-        if name not in plain:
-            parts.append(_table_as_toml(name, pickle.dumps(table)))
-    return "\n".join(parts)
+    # tomlkit takes milliseconds for a plan, and a sweep's thousand differ in a few words. So its parts are cached.
+    keys, tables = "", ""
+    for name, value in {"format": FORMAT, **values}.items():
+        if isinstance(value, dict):
+            tables += "\n" + _entry(name, pickle.dumps(value))
+        elif name == "command" and isinstance(value, list):
+            words = [_entry("word", pickle.dumps(word)).removeprefix("word = ")[:-1] for word in value]
+            keys += f"command = {_list_of(words)}\n"
+        else:
+            keys += _entry(name, pickle.dumps(value))
+    return keys + tables
 
 
-@lru_cache(64)
-def _table_as_toml(name: str, pickled: bytes) -> str:
-    """Return one table. tomlkit takes milliseconds for it, and a sweep's thousand plans have most in common."""
+@lru_cache(256)
+def _entry(name: str, pickled: bytes) -> str:
     return tomlkit.dumps({name: _laid_out(pickle.loads(pickled))})
+
+
+def _list_of(words: list[str]) -> str:
+    on_one_line = f"[{', '.join(words)}]"
+    if len(on_one_line) <= _LONG_LIST:
+        return on_one_line
+    return "[\n" + "".join(f"    {word},\n" for word in words) + "]"
 
 
 def _laid_out(value: Any) -> Any:

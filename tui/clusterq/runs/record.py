@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -100,7 +100,7 @@ class Run:
         )
 
     def save(self) -> None:
-        stored = {key: value for key, value in asdict(self).items() if key not in _NOT_STORED}
+        stored = {key: value for key, value in vars(self).items() if key not in _NOT_STORED}
         write_json(self.folder / run_files.RUN, stored)
 
     @property
