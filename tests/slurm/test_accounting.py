@@ -308,3 +308,14 @@ def test_accounting_tells_a_requeue_from_a_reused_id(accounted, own_sandbox):
     assert listed == [("COMPLETED", None), ("FAILED", old["run_dir"])]
     assert "as FAILED" in clusterq("cancel", old["run_dir"]).stdout
     assert "as COMPLETED" in clusterq("cancel", job_id).stdout
+
+
+def test_a_sweep_over_max_submit_jobs_is_refused_whole(accounted):
+    slurm("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxSubmitJobsPU=3")
+    # The controller hears of the limit a moment later.
+    wait_until(lambda: not succeeds("sbatch", "--test-only", "--array=0-3", "--wrap=true"))
+    sweep = ["--launcher=srun", "--sweep=nodes=1,2", "--sweep=x=1,2", "--", "echo", "{x}"]
+    before = slurm("squeue", "--noheader")
+    assert "(MaxSubmitJobsPU)" in clusterq("submit", *sweep, status=1).stderr
+    assert "Each of its 4 runs counts" in clusterq("submit", "--force", *sweep, status=1).stderr
+    assert slurm("squeue", "--noheader") == before

@@ -11,6 +11,7 @@ import pytest
 
 from clusterq.runs.store import default_runs_dir
 from support.cluster import CLUSTERQ, clusterq, clusterq_json, job_field, reconfigure, slurm, wait_until
+from support.plans import headers_only_model
 
 PROGRAM = """\
 import json, os, sys
@@ -114,12 +115,13 @@ def test_a_sweep_over_plan_keys_keeps_its_limit_and_is_controlled_as_one(sandbox
     [
         (["--sweep=nodes=1,99"], 1, "With nodes=99: Partition"),
         (["--sweep=time=5,soon"], 2, "With time=soon x=1: "),
+        (["--time=soon"], 2, "error: The plan: resources.time"),
         (["--sweep=lr=1,2"], 2, "lr is used nowhere"),
     ],
 )
 def test_one_bad_combination_stops_all(sandbox, flags, status, complaint):
     refused = clusterq("submit", *QUICK, *flags, "--sweep=x=1,2", "--", "echo", "{x}", status=status)
-    assert complaint.replace("99:", "99 x=1:") in refused.stderr
+    assert complaint in refused.stderr
     assert not queued()
     assert not list(default_runs_dir().glob("*"))
 
@@ -133,6 +135,20 @@ def test_a_dry_run_needs_no_slurm_and_braces_need_a_sweep():
     ]
     plain = clusterq_json("submit", "--dry-run", *QUICK, "--", "echo", "{x}", "{{x}}")
     assert plain["plan"]["command"] == ["echo", "{x}", "{{x}}"]
+
+
+def test_quantizations_share_an_array_and_no_export_folder(sandbox, tmp_path):
+    headers_only_model(tmp_path / "model")
+    flags = ["--model=./model", "--device=cpu", "--directive=--hold", "--force", "--sweep=calib_size=8,16"]
+    planned = clusterq_json("submit", "--dry-run", *flags, "--sweep=recipe=fp8,w4a16")["jobs"]
+    jobs = clusterq_json("submit", *flags, "--sweep=recipe=fp8,w4a16")["jobs"]
+    folders = [Path(job["export_dir"]).name for job in jobs]
+    assert folders == ["model-fp8", "model-w4a16", "model-fp8-2", "model-w4a16-2"]
+    assert folders == [Path(job["plan"]["quantize"]["export_dir"]).name for job in planned]
+    assert all("_" in job["job_id"] for job in jobs)
+    assert "--calib-size=16" in Path(jobs[2]["run_dir"], "job.sbatch").read_text()
+    refused = clusterq("submit", *flags[:3], "--sweep=recipe=fp8,fp9", status=2)
+    assert "With recipe=fp9: " in refused.stderr
 
 
 def test_a_refusal_half_way_leaves_no_job(sandbox):

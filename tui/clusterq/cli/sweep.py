@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
 
 from clusterq.base.findings import Finding
 from clusterq.base.units import counted
@@ -89,7 +90,11 @@ def _show_dry_run(checked: "Checked", result: dict[str, Any], options: "SubmitOp
     assert sweep
     is_shown = options.force or not checked.holds_credential
     if not options.json_output:
-        _print_runs(sweep, [f"{run.member.position}" for run in sweep.runs], "RUN", to_stdout=False)
+        rows: list[tuple[str, dict[str, str], object]] = []
+        for member, own, _ in sweep.runs:
+            job = own.draft.plan.quantize
+            rows.append((str(member.position), member.params, job and job.export_dir))
+        _print_runs("RUN", rows, err)
         say(f"{_size_in_words(sweep)}. This is the script of the first:")
         sys.stdout.buffer.write(checked.draft.script.encode() if is_shown else b"")
         return
@@ -106,13 +111,16 @@ def _size_in_words(sweep: "CheckedSweep") -> str:
     return counted(sweep.size, "run") + limit
 
 
-def _print_runs(sweep: "CheckedSweep", names: list[str], heading: str, *, to_stdout: bool) -> None:
-    rows = []
-    for name, run in zip(names[:_ROWS_SHOWN], sweep.runs, strict=False):
-        rows.append([name, *(value.replace("\n", "\\n") for value in run.member.params.values())])
-    print_table([heading, *sweep.runs[0].member.params], rows, out if to_stdout else err)
-    if len(names) > len(rows):
-        say(f"... and {len(names) - len(rows):,} more.")
+def _print_runs(heading: str, rows: list[tuple[str, dict[str, str], object]], console: Console) -> None:
+    """Print each run's name, its parameters and, if it has one, its export folder."""
+    has_folders = any(folder for _, _, folder in rows)
+    table = []
+    for name, params, folder in rows[:_ROWS_SHOWN]:
+        values = [value.replace("\n", "\\n") for value in params.values()]
+        table.append([name, *values, *([str(folder)] if has_folders else [])])
+    print_table([heading, *rows[0][1], *(["EXPORT"] if has_folders else [])], table, console)
+    if len(rows) > len(table):
+        say(f"... and {len(rows) - len(table):,} more.")
 
 
 def _announce(
@@ -136,10 +144,12 @@ def _announce(
         say(summary)
     code = read_code(runs[0].folder)
     print_findings(Finding("code", "note", note) for note in (code.notes if code else ()))
-    to_stdout = not (options.json_output or options.follow)
+    console = err if options.json_output or options.follow else out
     what = f"sweep {group}" if sweep.values else f"again in sweep {group}"
-    (out if to_stdout else err).print(f"Submitted {what}: {_size_in_words(sweep)}", soft_wrap=True)
-    _print_runs(sweep, [run.job_id or "" for run in runs], "JOB", to_stdout=to_stdout)
+    console.print(f"Submitted {what}: {_size_in_words(sweep)}", soft_wrap=True)
+    _print_runs(
+        "JOB", [(job["job_id"], job["params"], job.get("export_dir")) for job in result["jobs"]], console
+    )
     if go_to_cluster_of(runs[0]):
         say(f"It is on another cluster. To see it later: export SLURM_CLUSTERS={runs[0].cluster}")
     if options.follow:

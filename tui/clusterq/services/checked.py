@@ -72,7 +72,7 @@ class CheckedRun(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckedSweep:
-    # After an error, the later runs may not have been checked, and are missing.
+    # A quick check, or one that found the sweep itself wrong, has only the first.
     runs: list[CheckedRun]
     size: int
     plan_keys: dict[str, str]

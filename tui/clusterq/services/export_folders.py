@@ -43,6 +43,22 @@ def with_likely_folder(draft: Draft, earlier: Run | None) -> Draft:
     return _with_folder(draft, folder)
 
 
+def with_likely_folders_apart(drafts: list[Draft]) -> list[Draft]:
+    """Number the default folders of a sweep's runs, as their submit will."""
+    taken: set[Path] = set()
+    apart = []
+    for draft in drafts:
+        job = draft.plan.quantize
+        if job and job.export_dir and _KEY in draft.defaulted:
+            folder = Path(job.export_dir)
+            if folder in taken:
+                folder = next(other for other in _unused_folders(draft) if other not in taken)
+            taken.add(folder)
+            draft = _with_folder(draft, folder)
+        apart.append(draft)
+    return apart
+
+
 def check_folder_is_shared(draft: Draft) -> Iterator[Finding]:
     job = draft.plan.quantize
     if job and job.export_dir and cluster_name() != "sandbox":

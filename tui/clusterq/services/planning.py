@@ -27,6 +27,7 @@ from clusterq.preflight.checks import check_cluster
 from clusterq.preflight.files import check_shared
 from clusterq.preflight.limits import check_limits
 from clusterq.preflight.memory import MemoryNeeds
+from clusterq.preflight.queue_room import check_queue_room
 from clusterq.preflight.shapes import Shape, ShapeSearch
 from clusterq.runs.amended_plan import amended, amended_values
 from clusterq.runs.code.snapshot import Snapshot
@@ -45,7 +46,6 @@ from clusterq.services.export_folders import (
 )
 from clusterq.services.gpu_shape import in_best_shape
 from clusterq.services.kept_changes import catch_up, kept_changes
-from clusterq.services.sweeps.batches import check_queue_has_room
 from clusterq.services.sweeps.checking import PlannedRun, check_sweep, check_sweep_locally
 from clusterq.services.sweeps.membership import member_after
 from clusterq.services.sweeps.submitting import submit_sweep
@@ -167,10 +167,9 @@ class Planner:
         """Run every check. Local errors end it unless `thorough`, so that bad input is told at once."""
         if is_sweep(values):
             check_run = partial(self.check_run, thorough=thorough, needs_slurm=needs_slurm)
-            checked = check_sweep(values, check_run, self._check_run_locally, thorough=thorough)
-            if self.cluster and checked.sweep:
-                checked.findings.extend(check_queue_has_room(checked.sweep.size))
-            return checked
+            return self.with_room_checked(
+                check_sweep(values, check_run, self._check_run_locally, thorough=thorough)
+            )
         planner, values, about_waits = self.linked(values, needs_slurm=needs_slurm)
         check = partial(planner._check_as_drafted, thorough=thorough, needs_slurm=needs_slurm)
         as_drafted = check(values)
@@ -181,6 +180,14 @@ class Planner:
         """Check one run of a sweep."""
         planner = self.for_one_plan(earlier=run.earlier, params=run.member.params)
         return planner.check(run.values, thorough=thorough, needs_slurm=needs_slurm)
+
+    def with_room_checked(self, checked: Checked) -> Checked:
+        """Add a finding if the queue does not take as many jobs as the sweep has runs."""
+        if not self.cluster or not checked.sweep or errors_in(checked.findings):
+            return checked
+        requests = [run.checked.draft.plan.resources for run in checked.sweep.runs]
+        about_room = check_queue_room(requests, self.cluster, self.account_limits)
+        return replace(checked, findings=[*checked.findings, *about_room])
 
     def _check_run_locally(self, run: PlannedRun) -> Checked:
         planner = copy(self)

@@ -7,10 +7,9 @@ before it in its lane. So the limit holds without a process of ours.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from clusterq.base.findings import Finding
 from clusterq.plan.draft import Draft
 from clusterq.plan.script.directives import directive_lines
 from clusterq.slurm import scontrol
@@ -39,15 +38,6 @@ def read_array_limits() -> ArrayLimits:
     size = int(config.get("MaxArraySize", 1001))
     tasks = re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
     return ArrayLimits(size, min(size, int(tasks[1])) if tasks else size)
-
-
-def check_queue_has_room(count: int) -> Iterator[Finding]:
-    most = int(scontrol.read_config().get("MaxJobCount", count))
-    if count > most:
-        message = (
-            f"The sweep has {count:,} runs, and this cluster's whole queue holds {most:,} (MaxJobCount)."
-        )
-        yield Finding("sweep-size", "error", message, "Give fewer values.")
 
 
 def divide(drafts: Sequence[Draft], most_tasks: int, max_running: int | None) -> list[Batch]:

@@ -6,7 +6,7 @@ The other runs of that shape take its completed plan, with their own text put in
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -24,6 +24,7 @@ from clusterq.plan.sweep.placeholders import readers_of, with_text
 from clusterq.runs.group import Member
 from clusterq.runs.record import Run
 from clusterq.services.checked import Checked, CheckedRun, CheckedSweep
+from clusterq.services.export_folders import with_likely_folders_apart
 from clusterq.workloads.draft import redraft
 
 KeyPath = tuple[str, ...]
@@ -32,6 +33,7 @@ KeyPath = tuple[str, ...]
 _TEXT_KEYS = (("name",), ("description",), ("body",), ("resources", "output"), ("resources", "error"))
 _VARIABLES_THAT_ARE_CHECKED = ("PATH", "PYTHONPATH", "MASTER_ADDR", "MASTER_PORT")
 _BEFORE_THE_PROGRAM = re.compile(r"-|(.*/)?(python[\d.]*|bash|sh)$")
+_FINDINGS_OF_A_RULE = 10
 _VARIABLE = re.compile(r"\$\{?([A-Z_][A-Z0-9_]+)")
 
 
@@ -50,14 +52,14 @@ def check_sweep(values: Values, check: Check, check_locally: Check, *, thorough:
     """Return the first run as checked, with the whole sweep and the findings about all of its runs."""
     blank, planned, findings = _plan(values)
     if errors_in(findings) and not thorough:
-        return check_runs(planned[:1], check_locally, blank, findings, thorough=False)
-    return check_runs(planned, check, blank, findings, thorough=thorough)
+        return check_runs(planned[:1], check_locally, blank, findings)
+    return check_runs(planned, check, blank, findings)
 
 
 def check_sweep_locally(values: Values, check_locally: Check) -> Checked:
     """Check the sweep itself and its first run. This is quick enough for every key press."""
     blank, planned, findings = _plan(values)
-    return check_runs(planned[:1], check_locally, blank, findings, thorough=False)
+    return check_runs(planned[:1], check_locally, blank, findings)
 
 
 def _plan(values: Values) -> tuple[CheckedSweep, list[PlannedRun], list[Finding]]:
@@ -82,28 +84,35 @@ def _check_dollars(sweep: Sweep) -> Iterator[Finding]:
 
 
 def check_runs(
-    planned: list[PlannedRun],
-    check: Check,
-    blank: CheckedSweep,
-    findings: list[Finding],
-    *,
-    thorough: bool,
+    planned: list[PlannedRun], check: Check, blank: CheckedSweep, findings: list[Finding]
 ) -> Checked:
-    """Check these runs of a sweep. Unless `thorough`, the first run with an error ends it."""
     by_shape: dict[str, Checked | None] = {}
     runs: list[CheckedRun] = []
     for run in planned:
         try:
-            checked = _check_run(run, check, by_shape)
+            runs.append(CheckedRun(run.member, _check_run(run, check, by_shape), run.earlier))
         except BadInput as error:
+            if not runs and _is_refused_alike(planned[-1], check, error):
+                raise
             raise BadInput(f"With {params_in_words(run.member.params)}: {error.cause}", error.fix) from None
-        runs.append(CheckedRun(run.member, checked, run.earlier))
-        if errors_in(checked.findings) and not thorough:
-            break
+    drafts = with_likely_folders_apart([run.checked.draft for run in runs])
+    runs = [
+        own._replace(checked=replace(own.checked, draft=draft))
+        for own, draft in zip(runs, drafts, strict=True)
+    ]
     # A placeholder that names no parameter is also one that is still in each run's plan.
     told = {finding.rule for finding in errors_in(findings)}
     findings = findings + [finding for finding in _merged(runs) if finding.rule not in told]
     return replace(runs[0].checked, findings=findings, sweep=replace(blank, runs=runs))
+
+
+def _is_refused_alike(other: PlannedRun, check: Check, error: BadInput) -> bool:
+    """Tell whether the mistake is in the plan itself, as it is if a run with other values has it too."""
+    try:
+        check(other)
+    except BadInput as second:
+        return second.cause == error.cause
+    return False
 
 
 def _check_run(run: PlannedRun, check: Check, by_shape: dict[str, Checked | None]) -> Checked:
@@ -168,8 +177,12 @@ def _merged(runs: list[CheckedRun]) -> Iterator[Finding]:
     for run in runs:
         for finding in dict.fromkeys(run.checked.findings):
             affected[finding].append(run.member.params)
+    told = Counter[tuple[str, str]]()
     for finding, params in affected.items():
-        if len(params) == len(runs) and (runs[1:] or finding.severity != "error"):
+        told[finding.rule, finding.severity] += 1
+        if told[finding.rule, finding.severity] > _FINDINGS_OF_A_RULE:
+            continue
+        if len(params) == len(runs):
             yield finding
             continue
         common = {

@@ -91,7 +91,7 @@ def check_rerun(
     blank = _within_limit(blank, [item for item in latest if not item.job.has_ended and item not in replaced])
 
     check = partial(planner.check_run, thorough=thorough)
-    return SweepRerun(check_runs(planned, check, blank, findings, thorough=thorough), replaced)
+    return SweepRerun(planner.with_room_checked(check_runs(planned, check, blank, findings)), replaced)
 
 
 def _plan_again(
