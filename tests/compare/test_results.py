@@ -14,8 +14,10 @@ from clusterq.runs.attempts import time_run
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.compare import export
 from clusterq.services.compare.columns import column_named, in_order, matching, winners
+from clusterq.services.compare.series import SeriesBook
 from clusterq.slurm.jobs import Job
 from clusterq.views.compare import plots
+from support.cluster import clusterq_json
 from support.compared import compared, ended_run, quantization, sweep_runs, tracked_jobs, training_log
 
 
@@ -126,6 +128,21 @@ def test_many_runs_are_skimmed_to_the_same_figures_as_a_few():
         }
 
 
+def test_a_result_that_is_printed_once_counts():
+    found = compared(ended_run(1, log="workers: 4\n0: accuracy: 0.93\n"), ended_run(2, log="accuracy=0.95"))
+    assert [{name: score.last for name, score in run.scores.items()} for run in found.runs] == [
+        {"accuracy": 0.93},
+        {"accuracy": 0.95},
+    ]
+    assert order(found, found.headline[0]) == [2, 1]
+
+
+def test_a_large_sweep_gives_the_same_from_several_processes():
+    runs = [ended_run(number, log=f"step 1 loss 9\nstep 2 loss {number}\n") for number in range(1, 111)]
+    rows = clusterq_json("compare", *(run.folder for run in runs), "--reverse")["runs"]
+    assert [row["metrics"]["loss"] for row in rows] == list(range(110, 0, -1))
+
+
 def test_a_plans_own_pattern_counts_among_many_runs():
     plan = {"command": ["t.py"], "launch": {"metric_patterns": [r"@(?P<step>\d+)~(?P<loss>[\d.]+)"]}}
     runs = [ended_run(number, plan, f"@1~9\n@2~{number}\n") for number in range(1, 46)]
@@ -191,8 +208,6 @@ def drawn(renderable):
 
 
 def test_each_curve_has_its_letter_and_an_explosion_does_not_flatten_the_rest():
-    from clusterq.services.compare.series import SeriesBook
-
     runs = sweep_runs()[2:]
     book, found = SeriesBook(), compared(*runs)
     traces = [

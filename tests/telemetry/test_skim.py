@@ -83,6 +83,10 @@ CASES = {
     "cut": [f"[rank0]:{line[:-20]}[rank0]:{line[-20:]}" for line in lines_of(PLAIN)],
     "bar": ["".join(f"\r{line}" for line in lines_of(" 5%|█  | STEP/200 [00:01<00:09, 3.1it/s, loss=LOSS]"))],
     "trainer": of_the_trainer(),
+    "trainer under torchrun": [
+        f"[rank0]:{state}[rank0]:" if state.endswith("]") else f"[rank0]:{state}"
+        for state in of_the_trainer()[0].splitlines()
+    ],
 }
 
 

@@ -49,6 +49,11 @@ class Joiner:
         other._held, other._open_bars = dict(self._held), set(self._open_bars)
         return other
 
+    @property
+    def is_idle(self) -> bool:
+        """Tell whether no line is unfinished, so that a whole line would be given back as it is."""
+        return not self._held
+
     def feed(self, offset: int, raw: bytes, *, has_newline: bool = True) -> list[Joined]:
         """Return the lines that this one completes."""
         lines = self._give_up(offset - REACH_BYTES) if self._held else []

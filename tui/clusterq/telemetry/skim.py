@@ -124,6 +124,9 @@ class LogSkim:
     def _sort(self, data: bytes, offset: int) -> None:
         if b"\x1b" in data:
             data = _COLOUR.sub(b"", data)
+        # torchrun labels the newline that ends a bar's state. That is the commonest cut, and the easiest to mend.
+        if b"%" in data:
+            data = data.replace(b"][rank0]:\n", b"]\n")
         lines, places = data.split(b"\n"), _places_by_shape(data)
         if b"\r" in data or any(_may_be_cut(shape, lines[at[0]]) for shape, at in places.items()):
             lines = self._whole_states(lines, offset)
@@ -146,14 +149,20 @@ class LogSkim:
 
     def _whole_states(self, pieces: list[bytes], offset: int) -> list[bytes]:
         """Join the lines that a launcher has cut, and make a line of each state of a bar."""
-        joined = []
+        joiner, joined = self._joiner, []
         for piece in pieces:
-            joined += self._joiner.feed(offset, piece)
+            if joiner.is_idle and len(piece) <= _SRUN_LINE_BYTES and piece.count(b"[rank") < 2:
+                joined.append(piece)
+            else:
+                joined += [line for _, line in joiner.feed(offset, piece)]
             offset += len(piece) + 1
         lines = []
-        for _, line in joined + self._joiner.flush():
-            label = _label_of(line)
-            lines += [label + state for state in line[len(label) :].split(b"\r") if state]
+        for line in joined + [line for _, line in joiner.flush()]:
+            if b"\r" in line:
+                label = _label_of(line)
+                lines += [label + state for state in line[len(label) :].split(b"\r") if state]
+            else:
+                lines.append(line)
         return lines
 
     def _keep(self, kept: _Kept, lines: list[bytes], places: list[int]) -> None:

@@ -42,9 +42,10 @@ def one_by_one(found: Iterable[TrackedJob]) -> list[TrackedJob]:
         if tasks and not job.task.isdecimal():
             ids = [f"{job.parent_id}_{number}" for number in sorted(task_numbers(tasks))]
             parts = [tracked._replace(job=job._replace(id=job_id)) for job_id in ids]
-        for part in parts:
-            if job.id.partition("+")[2] in ("", "0"):
-                jobs.setdefault(identity(part), part)
+        for part in parts if job.id.partition("+")[2] in ("", "0") else ():
+            # A task's own record is better than one of the whole array.
+            if job.task or identity(part) not in jobs:
+                jobs[identity(part)] = part
     return list(jobs.values())
 
 

@@ -7,10 +7,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from clusterq.base.errors import ClusterqError
+from clusterq.logs.lines import parse_line
+from clusterq.logs.reader import LogFile
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.compare.members import identity
 from clusterq.slurm.jobs import Job, list_jobs
+from clusterq.telemetry.goals import goal_of
 from clusterq.telemetry.job_sources import EventFileFinder, log_sources, patterns_of
+from clusterq.telemetry.line_reading import LineReader
 from clusterq.telemetry.log_sampling import LogSource
 from clusterq.telemetry.metrics import Point
 from clusterq.telemetry.metrics_reader import MetricsReader
@@ -24,6 +28,7 @@ _PROBED_RUNS = 3
 _WHOLE_BYTES_OF_A_CURVE = 32 * 1024
 _CURVE_SAMPLES = 150
 _KEPT_CURVES = 24
+_RESULT_BYTES = 2048
 
 
 class RunSeries(NamedTuple):
@@ -38,16 +43,32 @@ class _Reader:
     def __init__(self, tracked: TrackedJob, sources: list[LogSource], skim: LogSkim | None) -> None:
         self.skim = skim
         self.parser: MetricsReader | None = None
-        self._job, self._sources = tracked.job, sources
+        self._job, self.sources = tracked.job, sources
         if not tracked.job.has_ended:
             for source in sources:
                 source.was_replaced()
 
     def still_suits(self, job: Job) -> bool:
         is_same = (job.state, job.restarts) == (self._job.state, self._job.restarts)
-        if not is_same or not self._sources:
+        if not is_same or not self.sources:
             return False
-        return job.has_ended or not any(source.was_replaced() for source in self._sources)
+        return job.has_ended or not any(source.was_replaced() for source in self.sources)
+
+
+def _final_results(sources: list[LogSource]) -> dict[str, list[Point]]:
+    """Return the measures at the end of a log that has no curves, such as one `accuracy: 0.93`."""
+    results = {}
+    for source in sources:
+        with LogFile(source.path) as file:
+            end = file.size if source.stop is None else source.stop
+            start = max(end - _RESULT_BYTES, source.start)
+            lines = file.read(start, end).split(b"\n")
+        # The first may be the end of a line.
+        for line in lines[start > source.start :]:
+            for name, value in LineReader().read(parse_line(line).plain).values.items():
+                if goal_of(name):
+                    results[name] = [(0, value)]
+    return results
 
 
 class SeriesBook:
@@ -96,13 +117,19 @@ class SeriesBook:
             reader = readers.get(key)
             if not reader or not reader.still_suits(job):
                 reader = readers[key] = self._open(tracked, whole_bytes, samples)
-            if reader.skim and (points := reader.skim.series(is_complete=job.has_ended)) is not None:
-                return RunSeries(points)
-            reader.skim = None
-            reader.parser = reader.parser or MetricsReader(tracked, finder=EventFileFinder(self._queue_of))
-            metrics = reader.parser.poll()
-            return RunSeries({name: one.points for name, one in metrics.series.items()}, metrics.is_sampled)
+            series = self._poll(reader, tracked)
+            if not series.points and job.state == "COMPLETED":
+                return RunSeries(_final_results(reader.sources))
+            return series
         return RunSeries({})
+
+    def _poll(self, reader: _Reader, tracked: TrackedJob) -> RunSeries:
+        if reader.skim and (points := reader.skim.series(is_complete=tracked.job.has_ended)) is not None:
+            return RunSeries(points)
+        reader.skim = None
+        reader.parser = reader.parser or MetricsReader(tracked, finder=EventFileFinder(self._queue_of))
+        metrics = reader.parser.poll()
+        return RunSeries({name: one.points for name, one in metrics.series.items()}, metrics.is_sampled)
 
     def _open(self, tracked: TrackedJob, whole_bytes: int, samples: int) -> _Reader:
         sources = [source for stream in log_sources(tracked, is_quick=False) for source in stream]
