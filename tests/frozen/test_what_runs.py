@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -124,6 +125,34 @@ old-command
     edit_all(project)
     job.run(status=127)
     assert (job.done.stdout, job.done.stderr) == (plain.stdout, plain.stderr)
+
+
+@pytest.mark.parametrize("where", ["body", "file", "sourced"])
+def test_a_shell_reads_its_own_python_path_and_keeps_the_hooks(freeze, project, where):
+    settings = [
+        "export PYTHONPATH=${PYTHONPATH:-src}",
+        ': "${PYTHONPATH:=src}"; export PYTHONPATH',
+        'if [ -z "$PYTHONPATH" ]; then export PYTHONPATH=src; fi',
+        'export "PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}src"',
+        'export PYTHONPATH=wrong; unset PYTHONPATH; export PYTHONPATH="${PYTHONPATH-src}"',
+        # The empty entry that this leaves stands for the working folder.
+        "cd src; export PYTHONPATH=$PYTHONPATH:/nowhere",
+    ]
+    run = 'python "$TOP/tools/a.py"; echo "[${PYTHONPATH}]" \'$PYTHONPATH\''
+    text = "".join(f"({setting}; {run})\n" for setting in settings)
+    text += "env PYTHONPATH=${PYTHONPATH:-src} python tools/a.py\nsh -c 'PYTHONPATH=src python tools/a.py'\n"
+    repository(project, {"src/lib.py": "print('old')", "tools/a.py": "import lib", "run.sh": text})
+    environ = {
+        **os.environ,
+        "TOP": str(project),
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    environ.pop("PYTHONPATH", None)
+    plain = subprocess.run(["bash", "run.sh"], cwd=project, env=environ, capture_output=True, text=True)
+    job = freeze(project, body={"body": text, "file": "bash run.sh", "sourced": "source ./run.sh"}[where])
+    write(project, {"src/lib.py": "print('new')"})
+    assert job.run(TOP=str(project)) == plain.stdout.split()
+    assert plain.stdout.count("old") == len(settings) + 2
 
 
 FINDER = """\

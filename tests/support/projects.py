@@ -85,10 +85,11 @@ class Frozen:
             "SLURM_RESTART_COUNT": str(attempt),
             "PATH": f"{programs}:{os.environ['PATH']}",
         }
+        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         self.done = subprocess.run(
             ["bash", self.folder / "batch", *plan.command],
             cwd=plan.launch.workdir,
-            env=os.environ | plan.runtime.env | variables,
+            env=inherited | plan.runtime.env | variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from clusterq.runs.code.copying import Entry
-from clusterq.runs.code.in_job.clusterq_frozen import index, shell_scripts
+from clusterq.runs.code.in_job.clusterq_frozen import edits, index
 from clusterq.runs.code.kinds import SHELL_SUFFIXES
 from clusterq.runs.code.request import CodeRequest, is_shell_script
+from clusterq.runs.code.shell_edits import shell_edits
 from clusterq.runs.code.trees import Tree
 from clusterq_ptq.spec import run_files
 
@@ -43,12 +44,26 @@ def install_hook(
                 listing.append(kind + entry.path)
     _write(tools / index.ROOTS, os.fsencode("".join(f"{item}\0" for item in roots)))
     _write(tools / index.FILE, os.fsencode("\0".join([*listing, index.END])))
+    store_edits(run_dir, request)
 
 
 def _prepare_shell_script(folder: Path, entry: Entry, root: str) -> None:
     text = os.fsdecode(Path(entry.target).read_bytes())
     if is_shell_script(entry.path, text) and "\0" not in text:
-        _write(folder / entry.path, os.fsencode(shell_scripts.in_place_of(f"{root}/{entry.path}", text)))
+        found = shell_edits(text, f"{root}/{entry.path}")
+        _write(folder / entry.path, os.fsencode(edits.edited(text, found)))
+
+
+def store_edits(run_dir: Path, request: CodeRequest) -> None:
+    """Store how each body, script or `bash -c` of the jobs is to change."""
+    tools = str(run_dir / run_files.CODE_TOOLS)
+    # A script that they source needs its prepared version if it uses PYTHONPATH, even if it has not changed.
+    uses_python_path = "PYTHONPATH" in request.shell
+    for path in (run_dir / run_files.CODE_TOOLS / index.SCRIPTS).rglob("*"):
+        uses_python_path = uses_python_path or (path.is_file() and b"split-path.sh" in path.read_bytes())
+    for text in request.inline_shell:
+        if found := shell_edits(text):
+            _write(Path(edits.path_for(tools, text)), edits.as_stored(found, uses_python_path))
 
 
 def _as_the_job_knows_it(root: str, spellings: list[str]) -> str:

@@ -1,5 +1,6 @@
 """Freezing the code of a script that is submitted unchanged. The hook reaches the job through its environment."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
@@ -23,7 +24,7 @@ def freeze_for_script(
     """Give the run its code, and return the variables that make the script's shell read from it."""
     request = CodeRequest()
     request.add_place(run.workdir, environ.get("PYTHONPATH", ""), active_prefix())
-    request.add_shell(script.source.raw.decode(errors="replace"), run.workdir)
+    request.add_inline_shell(os.fsdecode(script.source.raw), run.workdir)
     request.add_command(["sbatch", *arguments], run.workdir)
     obstacle = _obstacle(script) if freeze else ""
     note = f"The code is not frozen, since {obstacle}." if obstacle else ""

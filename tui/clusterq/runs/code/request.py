@@ -51,6 +51,8 @@ class CodeRequest:
     runs_shell_scripts: bool = False
     # All the shell that the jobs run, without comments.
     shell: str = ""
+    # The shell that is no file of a tree, as it was written.
+    inline_shell: set[str] = field(default_factory=set)
     _seen: set[tuple[str, ...]] = field(default_factory=set)
 
     @property
@@ -72,7 +74,8 @@ class CodeRequest:
             return
         python_path = runtime.env.get("PYTHONPATH", "" if runtime.image else os.environ.get("PYTHONPATH", ""))
         self.add_place(workdir, python_path, environment_of(plan))
-        self.add_shell(f"{runtime.setup or ''}\n{plan.body or ''}", workdir)
+        self.add_shell(runtime.setup or "", workdir)
+        self.add_inline_shell(plan.body or "", workdir)
         self.add_command(with_interpreter(plan.command), workdir)
         self.runs_shell_scripts |= bool(plan.command)
         self.add_command(plan.launch.launcher_flags, workdir)
@@ -105,9 +108,13 @@ class CodeRequest:
         for position, word in enumerate(words):
             before = words[position - 1] if position else ""
             if re.fullmatch(r"-[a-z]*c", before) and any(map(_SHELL.fullmatch, words[:position])):
-                self.add_shell(word, workdir)
+                self.add_inline_shell(word, workdir)
             else:
                 self._add_word(word, before, workdir, is_first=position == 0)
+
+    def add_inline_shell(self, text: str, workdir: str) -> None:
+        self.inline_shell.add(text)
+        self.add_shell(text, workdir)
 
     def add_shell(self, text: str, workdir: str) -> None:
         if not text.strip() or not self._is_new("shell", text, workdir):

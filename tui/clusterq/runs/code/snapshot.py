@@ -19,7 +19,7 @@ from clusterq.plan.secrets import hide_credentials
 from clusterq.runs.code import copying, git, kinds
 from clusterq.runs.code.copying import Entry
 from clusterq.runs.code.diff import MOST_DIFF_BYTES, diff_file
-from clusterq.runs.code.hook import install_hook
+from clusterq.runs.code.hook import install_hook, store_edits
 from clusterq.runs.code.packages import packages_in
 from clusterq.runs.code.record import CodeRecord, read_code
 from clusterq.runs.code.request import CodeRequest, environment_of, request_of
@@ -108,6 +108,7 @@ class Snapshot:
             run_dir / run_files.CODE,
             ignore=shutil.ignore_patterns("__pycache__"),
         )
+        store_edits(run_dir, request)
         notes = []
         for program in request.programs:
             if not self._earlier_copy_has(program):

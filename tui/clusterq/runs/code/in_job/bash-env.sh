@@ -5,8 +5,7 @@
     clusterq_script=
     if [[ ${CLUSTERQ_CODE_JOB-} == "${SLURM_JOB_ID-none}" ]]; then
         export CLUSTERQ_CODE_SHELL=1
-        source "$CLUSTERQ_CODE/.clusterq/functions.sh"
-        [[ $- == *[cs]* ]] || clusterq_script=$(clusterq_frozen_script "$0")
+        [[ $- == *[cs]* ]] || clusterq_script=$(bash -p "$CLUSTERQ_CODE/.clusterq/find-script.sh" "$0")
         [[ $clusterq_script != "$0" ]] || clusterq_script=
     fi
     [[ $clusterq_script || ! -r ${CLUSTERQ_CODE_BASH_ENV-} ]] || source "$CLUSTERQ_CODE_BASH_ENV"
@@ -15,7 +14,6 @@
     if [[ ${CLUSTERQ_CODE_JOB-} == waiting && $(cat "/proc/$PPID/comm") == slurmstepd ]]; then
         source "$CLUSTERQ_CODE/.clusterq/begin.sh"
         source "$CLUSTERQ_CODE/.clusterq/enter.sh"
-        source "$CLUSTERQ_CODE/.clusterq/functions.sh"
         export CLUSTERQ_CODE_SHELL=1
         # The script may hold a secret, so a prepared version of it is handed on without a name.
         clusterq_text=$(python3 -I -S "$CLUSTERQ_CODE/.clusterq/ask.py" script "$0") || clusterq_text=
@@ -29,6 +27,6 @@
     [[ $clusterq_script ]]
 } 2> /dev/null &&
     exec "$BASH" "${clusterq_switches[@]}" -c \
-        '{ source "$CLUSTERQ_CODE/.clusterq/functions.sh"; clusterq_main=$0 clusterq_text=$(< "$1"); shift; } 2> /dev/null; eval "$clusterq_text"' \
+        '{ clusterq_main=${0##*/} clusterq_text=$(< "$1"); shift; } 2> /dev/null; eval "$clusterq_text"' \
         "$0" "$clusterq_script" "$@"
 { unset clusterq_script clusterq_switches; } 2> /dev/null

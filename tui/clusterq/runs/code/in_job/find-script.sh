@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Prints the frozen version of the script $1, or fails. The folders C and c are the kinds of index.py.
+# Prints the frozen version of the script $1, or else $1. The folders C and c are the kinds of index.py.
 tools=$CLUSTERQ_CODE/.clusterq
 real=$(realpath -m -- "$(dirname -- "$1")")/${1##*/}
 started=${CLUSTERQ_CODE%/*}/started/$CLUSTERQ_CODE_JOB.${SLURM_RESTART_COUNT:-0}
@@ -17,4 +17,4 @@ while IFS= read -r -d '' name && IFS= read -r -d '' root; do
         exit
     fi
 done < "$tools/roots"
-exit 1
+printf '%s' "$1"

@@ -2,11 +2,10 @@
 
 import os
 import re
-import shlex
 import shutil
 import sys
 
-from . import index, shell_scripts
+from . import edits, index
 from .files import FrozenFiles, is_there
 from .other_programs import changed_arguments, run_with_frozen_arguments
 
@@ -49,21 +48,29 @@ def _prepared_script(code: str, files: FrozenFiles, path: str) -> "str | None":
     return None
 
 
+def _prepared_text(code: str, files: FrozenFiles, text: str) -> str:
+    has_changed_scripts = any(files.changed_at(path) for path in files.paths(".sh", ".bash"))
+    return edits.prepared(f"{code}/.clusterq", text, has_changed_scripts)
+
+
 def _with_frozen_shell(code: str, files: FrozenFiles, words: "list[str]") -> "list[str]":
     """Prepare the text of a shell that the command starts. Bash's own hook sees to Bash's script files."""
-    shell = os.path.basename(words[0])
-    functions = f". {shlex.quote(code)}/.clusterq/functions.sh; "
     for position, word in enumerate(words[1:], 1):
         before, after = words[:position], words[position + 1 :]
         if _SHELL_TEXT_SWITCH.fullmatch(before[-1]):
-            prepared = shell_scripts.in_place_of("", word)
-            return words if prepared == word else [*before, functions + prepared, *after]
+            return [*before, _prepared_text(code, files, word) or word, *after]
         if not word.startswith("-"):
             script = _prepared_script(code, files, word)
-            if shell == "bash" or not script:
+            if os.path.basename(words[0]) == "bash" or not script:
                 break
-            run = f'{functions}clusterq_main=$0 clusterq_text=$(cat "$1"); shift; eval "$clusterq_text"'
-            return [*before, "-c", run, word, script, *after]
+            return [
+                *before,
+                "-c",
+                'clusterq_text=$(cat "$1"); shift; eval "$clusterq_text"',
+                word,
+                script,
+                *after,
+            ]
     return words
 
 
@@ -92,19 +99,8 @@ def frozen_batch_text(code: str, script: str, is_body: bool) -> str:
     """Return the text to run in place of a batch script or its body, or nothing if it will do as it is."""
     with open(script, "rb") as file:
         text = os.fsdecode(file.read())
-    if is_body:
-        text = _BODY_START + text.partition(_BODY_START)[2]
-    files = FrozenFiles(code)
-    if shell_scripts.sets_python_path_afresh(text):
-        return shell_scripts.in_place_of(script, text)
-    for path in files.paths(".sh", ".bash"):
-        # Whatever the text sources may have changed, or may itself set PYTHONPATH.
-        prepared = _prepared_script(code, files, path)
-        if prepared and shell_scripts.sources(text):
-            with open(prepared, "rb") as file:
-                if files.changed_at(path) or b"PYTHONPATH=" in file.read():
-                    return shell_scripts.in_place_of(script, text)
-    return ""
+    prepared = _prepared_text(code, FrozenFiles(code), text.partition(_BODY_START)[2] if is_body else text)
+    return _BODY_START + prepared if is_body and prepared else prepared
 
 
 def main(question: str, *arguments: str) -> int:
