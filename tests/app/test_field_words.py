@@ -15,6 +15,7 @@ from support.cluster import REPOSITORY
 
 # Whatever a plan passes through on its way to the queue.
 SOURCES = [
+    *("tui/clusterq/services/sweeps/checking.py", "tui/clusterq/services/chains/linking.py"),
     *("tui/clusterq/plan", "tui/clusterq/preflight", "tui/clusterq/workloads", "payload/clusterq_ptq/spec"),
     *(
         f"tui/clusterq/services/{name}.py"
@@ -22,7 +23,7 @@ SOURCES = [
     ),
 ]
 # These write shell, or read the command line itself.
-NOT_FOR_THE_FORM = re.compile(r"plan/(script|launchers)/|plan/(flag_values|arguments)\.py")
+NOT_FOR_THE_FORM = re.compile(r"plan/(script|launchers)/|plan/(flag_values|arguments|stages)\.py")
 NOT_SENTENCES = (
     "To run a program, put it after two dashes",
     "Give --model, --gpus or a plan",
@@ -102,6 +103,11 @@ def test_the_users_own_flags_stay_in_a_message():
     found = words.finding(Finding("nested", "error", "--nproc-per-node is 2.", "Use --nproc-per-node."))
     assert (found.message, found.fix) == ("--nproc-per-node is 2.", "Use “Ranks per node”.")
     assert words.named == {"launch.nproc_per_node"}
+
+
+def test_a_plan_that_is_edited_as_text_gets_its_keys():
+    said = FieldWords(PlanForm("command"), as_keys=True).text("Use -t 1:00 with --requeue.")
+    assert said == "Use “resources.time” 1:00 with “requeue.enabled” = true."
 
 
 def test_every_label_fits_its_column():

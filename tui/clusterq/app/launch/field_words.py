@@ -25,10 +25,12 @@ _PHRASES = {
     r"as in (`?)-- ": r"as in \1",
     r"Give it with --set (\S+)=VALUE": r"Fill in \1",
     r"Name a finished quantization with --from JOB": "Give its export's folder in --model",
-    r"Leave out either --replace or that dependency": "Submit a second copy, or clear --dependency",
+    r"Leave out either --replace or that (?:--)?(\w+)": r"Submit a second copy, or clear --\1",
+    r"With --force, this": "Submitted all the same, this",
     r"Use --follow instead": "Remove it",
     r"drop it with -d ''": "clear it",
     r"--directive=": "",
+    r"(--[a-z]+-flag)=": r"\1 ",
 }
 _TERM = re.compile(
     r"""(?P<kept>`[^`]*`|“[^”]*”|\b(?:ba)?sh\ -c\b)  # Another program's words, or a field's name already.
@@ -37,6 +39,7 @@ _TERM = re.compile(
     | (?<![\w/.-])(?P<key>[a-z_]+\.[a-z_]+)(?:\.\d+)?(?![\w/]|\.\w)""",
     re.VERBOSE,
 )
+_IN_TOML = {" on": " = true", " off": " = false"}
 # The fields that hold other programs' options, which a message may quote.
 _FOREIGN_OPTIONS = re.compile(r"command|body|.*(flags|directives|setup)")
 
@@ -58,9 +61,10 @@ def _flags() -> dict[str, tuple[str, str]]:
 class FieldWords:
     """Rewords text for one form, and keeps the keys of the fields that it named."""
 
-    def __init__(self, form: PlanForm) -> None:
+    def __init__(self, form: PlanForm, *, as_keys: bool = False) -> None:
+        """`as_keys` is for a plan that is edited as TOML, whose fields are its keys."""
         self.named: set[str] = set()
-        self._form = form
+        self._form, self._as_keys = form, as_keys
 
     def finding(self, finding: Finding) -> Finding:
         quoted = set()
@@ -79,13 +83,15 @@ class FieldWords:
     def _reworded(self, term: re.Match[str]) -> str:
         key, after = term["key"], ""
         if term["flag"]:
-            key, after = _flags().get(term["flag"], (term["flag"][2:], ""))
+            key, after = _flags().get(term["flag"], (term["flag"][2:].replace("-", "_"), ""))
         elif term["set"]:
             key, after = term["set"], f" {term['value']}" if term["value"] else " empty"
         key = self._field_key(key) if key else None
         if not key:
             return term[0]
         self.named.add(key)
+        if self._as_keys:
+            return f"“{key}”{_IN_TOML.get(after, after)}"
         return f"“{plan_fields()[key].label}”{after}"
 
     def _field_key(self, key: str) -> str | None:

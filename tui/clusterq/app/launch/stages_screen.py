@@ -4,6 +4,7 @@ import os
 import re
 from concurrent.futures import wait
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from textual.app import ComposeResult
 
 from clusterq.app.background import in_thread
 from clusterq.app.keys import bindings
-from clusterq.app.launch.form import TOKEN_GAP, unsent_path
+from clusterq.app.launch.field_words import FieldWords
+from clusterq.app.launch.form import TOKEN_GAP, PlanForm, unsent_path
 from clusterq.app.launch.plan_views import findings_view, size_in_words, submission_view
 from clusterq.app.launch.starts import FormStart
 from clusterq.app.launch.text_editor import TextEditor
@@ -27,7 +29,7 @@ from clusterq.app.widgets.text_pane import TextPane
 from clusterq.app.wording import error_view, facts
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.files import write_atomically
-from clusterq.base.findings import errors_in
+from clusterq.base.findings import Finding, errors_in
 from clusterq.base.threads import start_thread
 from clusterq.base.units import counted
 from clusterq.plan.secrets import hide_credentials, is_credential
@@ -42,6 +44,12 @@ _VARIABLE = re.compile(r"""(\w+)["']?\s*=\s*(["'])(.+?)\2""")
 def _size(item: CheckedStage) -> str:
     size, sweep = size_in_words(item.checked.draft.plan), item.checked.sweep
     return f"{counted(sweep.size, 'run')} of {size}" if sweep else size
+
+
+def _with_keys(findings: list[Finding], workload: str = "command") -> list[Finding]:
+    """Return the findings with fixes that name the plan's keys, since it is edited as text."""
+    words = FieldWords(PlanForm(workload), as_keys=True)
+    return [replace(finding, fix=words.text(finding.fix)) for finding in findings]
 
 
 def _verdict(item: CheckedStage) -> Cell:
@@ -120,7 +128,8 @@ class StagesScreen(MainScreen):
     def on_row_list_moved(self) -> None:
         if item := self._rows.current:
             self._about.border_title = title(f"Stage {item.stage.name}")
-            self._about.show(submission_view(item.checked))
+            findings = _with_keys(item.checked.findings, item.checked.draft.plan.workload)
+            self._about.show(submission_view(replace(item.checked, findings=findings)))
 
     def on_row_list_opened(self) -> None:
         self.action_edit()
@@ -190,7 +199,7 @@ class StagesScreen(MainScreen):
         self._rows.show(chain.stages)
         sizes = facts((item.stage.name, _size(item)) for item in chain.stages)
         told = [finding for finding in chain.findings if finding.severity != "note"]
-        view = Group(sizes, Text(""), findings_view(told)) if told else sizes
+        view = Group(sizes, Text(""), findings_view(_with_keys(told))) if told else sizes
         jobs = counted(len(chain.stages), "stage")
         if errors_in(told):
             return bool(
