@@ -136,11 +136,14 @@ def test_every_launchers_script_follows_the_counts(sandbox, launcher):
 
 def test_a_limit_within_the_warning_time_is_refused_with_a_fix_that_works(sandbox):
     job_id = held("--requeue")["job_id"]
-    refusal = call("edit", job_id, "-t4", status=2).stderr
+    refusal = call("edit", job_id, "-t4", status=1).stderr
     assert "00:05:00 before its limit" in refusal
-    new = call_json(*shlex.split(refusal.partition(": clusterq ")[2]))
+    new = call_json(*shlex.split(refusal.partition(": clusterq ")[2].splitlines()[0]))
     assert "--signal=B:USR1@60" in Path(new["run_dir"], "job.sbatch").read_text()
     assert job_field(job_id, "State") == "CANCELLED"
+    own = sbatch_held("#SBATCH --signal=B:USR1@600\ntrue")
+    assert "00:10:00 before its limit" in call("edit", own, "-t10", status=1).stderr
+    assert "00:05:00 at most" in call("edit", own, "-t15").stderr
 
 
 def test_a_script_is_resized_only_where_it_will_follow(sandbox):
@@ -209,3 +212,32 @@ def test_arrays_change_whole_or_by_task(sandbox):
     call("edit", array, "-N2")
     assert [request_of(f"{array}_{task}")["ntasks_per_node"] for task in (3, 4)] == [1, 2]
     assert [request_of(f"{array}_{task}")["nodes"] for task in (0, 3, 4)] == [1, 2, 2]
+
+
+def test_a_sweep_is_edited_as_one_or_a_run_at_a_time(sandbox):
+    flags = ["--launcher=srun", "--no-agent", HELD, "--sweep=seed=1,2,3"]
+    sweep = call_json("submit", *flags, "--", "bash", "-c", f"{SAY_COUNTS}; exit {{seed}}")
+    ids = [job["job_id"] for job in sweep["jobs"]]
+    call("edit", ids[0], "--gpus-per-node=2")
+    assert call_json("edit", sweep["group"], "-N2", "-t1h")["job_id"] == sweep["group"]
+    slurm("scontrol", "update", f"JobId={ids[2]}", "TimeLimit=7")
+    assert [request_of(job_id)["ntasks_per_node"] for job_id in ids] == [2, 1, 1]
+    slurm("scontrol", "release", ",".join(ids))
+    wait_until(lambda: not slurm("squeue", "--noheader"))
+    assert [re.findall(r"counts \d (\d)", log_of(job))[0] for job in sweep["jobs"]] == ["4", "2", "2"]
+    again = [request_of(job["job_id"]) for job in call_json("resubmit", sweep["group"])["jobs"]]
+    assert [(request["time"], request["gpus_per_node"]) for request in again] == [
+        ("01:00:00", 2),
+        ("01:00:00", 1),
+        ("00:07:00", 1),
+    ]
+
+
+def test_one_refusal_takes_back_the_change_to_a_sweeps_other_jobs(sandbox):
+    flags = ["--launcher=srun", HELD, "--sweep=resources.partition=all,gpu"]
+    sweep = call_json("submit", *flags, "--", "true")
+    before = [request_of(job["job_id"]) for job in sweep["jobs"]]
+    # Slurm lets the first wait for the second, but not the second for itself.
+    circular = f"-dafterok:{sweep['jobs'][1]['job_id']}"
+    assert "Nothing was changed" in call("edit", sweep["group"], circular, "-t5", "--force", status=1).stderr
+    assert [request_of(job["job_id"]) for job in sweep["jobs"]] == before

@@ -7,6 +7,7 @@ import pytest
 
 from clusterq.services.usage import add_hours, last_months
 from clusterq.slurm.allocations import parse_allocations
+from clusterq.slurm.requests import moves_jobs
 from support.cluster import job_field, slurm, wait_for_state, wait_until
 from support.queue import call, call_json, held, request_of
 
@@ -69,9 +70,10 @@ def test_the_place_in_the_queue_and_a_remedy_that_keeps_it(sandbox):
     wait_until(lambda: job_field(ours, "Reason") in ("Priority", "Resources"))
     told = call("why", ours).stdout
     assert "Its place in the queue is 4 of" in told
-    call(*shlex.split(told.splitlines()[-1])[1:])
-    assert wait_for_state(ours, "COMPLETED", "FAILED") == "COMPLETED"
-    assert job_field(ours, "NodeList") == "a100-1"
+    mended = call_json(*shlex.split(told.splitlines()[-1])[1:])["job_id"]
+    assert (mended == ours) == moves_jobs()
+    assert wait_for_state(mended, "COMPLETED", "FAILED") == "COMPLETED"
+    assert job_field(mended, "NodeList") == "a100-1"
 
 
 @pytest.mark.parametrize("months", ["0", "soon"])

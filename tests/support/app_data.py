@@ -14,7 +14,7 @@ from clusterq.slurm.claims import Claim, Claims
 from clusterq.slurm.cluster import Cluster, Node, Partition
 from clusterq.slurm.gres import parse_gpus
 from clusterq.slurm.jobs import Job
-from clusterq.slurm.priority import Factor, Share
+from clusterq.slurm.priority import Factor, InLine, Running, Share
 from clusterq.telemetry.metrics import Progress
 
 NOW = 1_800_000_000
@@ -128,8 +128,17 @@ class FixedSources(Sources):
             Limit("account vision", "GrpTRES", "gres/gpu", 128, 128, "128 GPUs"),
             Limit("partition gpu", "MaxTime", "seconds", 86400, None, "1-00:00:00 a job"),
         ]
-        place = Place(job, job.partition, 5010, factors, 4, 23, is_partial=False)
-        return QueueReport([place], [Share("vision", "", 0.42, 0.25, 0.4)], limits)
+        line = []
+        for number in range(1, 24):
+            job_id, user = (job.id, "me") if number == 4 else (str(200 + number), "ada")
+            line.append(
+                (number, InLine(job_id, job_id, user, "gpu", 5410 - 100 * number, False, "1", "1:00:00"))
+            )
+        ending = [
+            Running(str(90 + hours), "ben", f"h100-0{hours}", NOW + 3960 * hours) for hours in range(1, 9)
+        ]
+        place = Place(job, job.partition, 5010, factors, 4, 23, False, line)
+        return QueueReport([place], [Share("vision", "", 0.42, 0.25, 0.4)], limits, ending=ending)
 
     def jobs_on(self, node):
         return [JOBS[0]]

@@ -51,7 +51,7 @@ trap 'clusterq_ending=own; exit 143' TERM
 # The request may be changed after the submit. `clusterq resubmit` learns of that from this file.
 clusterq_note_request() {
     clusterq_request=$(timeout 20 scontrol show job "${clusterq_task:-$SLURM_JOB_ID}" 2> /dev/null) || return 0
-    grep -v SubmitLine= <<< "$clusterq_request" > "$CLUSTERQ_RUN_DIR/slurm.txt" || true
+    grep -v SubmitLine= <<< "$clusterq_request"$'\nEnd=yes' > "$CLUSTERQ_RUN_DIR/slurm.txt" || true
 }
 clusterq_note_request
 # After a change these variables still have the old counts, and srun would obey them.

@@ -13,7 +13,7 @@ from clusterq.base.errors import ClusterqError
 
 
 class UsageDialog(Notice):
-    DEFAULT_CSS = "UsageDialog > Vertical#dialog { width: 130; }"
+    DEFAULT_CSS = "UsageDialog #dialog { min-width: 75%; }"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("r", "reload", "refresh")]
 
     def __init__(self) -> None:

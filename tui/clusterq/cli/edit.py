@@ -17,7 +17,7 @@ DryRunFlag = Annotated[
 ForceFlag = Annotated[bool, typer.Option("--force", help="Change it even if checks fail.")]
 
 
-@partial(with_plan_flags, only=lambda flag: flag.key in EDITABLE)
+@partial(with_plan_flags, only=lambda flag: flag.key in EDITABLE, has_defaults=False)
 def edit(
     flags: dict[str, Any],
     job: JobArgument,

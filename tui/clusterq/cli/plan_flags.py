@@ -41,12 +41,14 @@ class CommandAfterDashes(TyperCommand):
 
 
 def with_plan_flags(
-    command: Callable[..., None], only: Callable[[Flag], bool] = lambda _: True
+    command: Callable[..., None], only: Callable[[Flag], bool] = lambda _: True, *, has_defaults: bool = True
 ) -> Callable[..., None]:
     """Add the flags, or `only` some, to a command, whose first parameter receives them as one partial plan."""
     flags: list[tuple[Flag, str]] = []
     for panel, members in PANELS.items():
         flags += [(flag, panel) for flag in members if only(flag)]
+    if not has_defaults:
+        flags = [(flag._replace(help=flag.help.partition("Default")[0]), panel) for flag, panel in flags]
     resources_panel = next(iter(PANELS))
     flags += [(_GRES, resources_panel), (_SET, "Options")]
 

@@ -79,7 +79,7 @@ def print_diagnosis(found: "Diagnosis", tracked: "TrackedJob | None", console: C
             console.file.write(text.rstrip() + "\n")
     if tracked and found.remedy and found.remedy.is_in_place:
         console.print(
-            printable(f"It keeps its place in the queue {found.remedy.description}:"), soft_wrap=True
+            printable(f"Keep its place in the queue, and run it {found.remedy.description}:"), soft_wrap=True
         )
         console.print(printable(f"  {edit_line(tracked, found.remedy)}"), soft_wrap=True)
     elif tracked and found.remedy:

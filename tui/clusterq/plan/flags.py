@@ -40,7 +40,9 @@ PANELS = {
             "TIME",
             "The time limit, as in 2h or 1:30:00. Default: 4h, or the partition's limit.",
         ),
-        Flag("resources.cpus_per_task", "--cpus-per-task -c", "N", "Default: the GPUs' share of the node."),
+        Flag(
+            "resources.cpus_per_task", "--cpus-per-task -c", "N", "For each task. Default: the GPUs' share."
+        ),
         Flag("resources.mem", "--mem", "SIZE", "Memory on each node. Default: the GPUs' share."),
         Flag(
             "resources.ntasks_per_node",

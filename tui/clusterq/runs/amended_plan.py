@@ -88,7 +88,8 @@ def _as_the_job_saw_it(path: Path, known: KnownRequests, amendments: list[Amendm
             records, written = parse_records(file.read(_MAX_RECORD_BYTES)), path.stat().st_mtime
     except OSError:
         return None
-    if len(records) != 1:
+    # Without its last line, it was cut short.
+    if len(records) != 1 or "End" not in records[0].fields:
         return None
     # A job may start before clusterq has noted its submit.
     earlier = [item for item in amendments if item.by == "submit" or item.time <= written]

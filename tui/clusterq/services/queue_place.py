@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -19,9 +19,10 @@ from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.cluster import Partition
 from clusterq.slurm.commands import destination
 from clusterq.slurm.jobs import Job, current_user, parent_id_of
-from clusterq.slurm.priority import Factor, InLine, Share, factor_name
+from clusterq.slurm.priority import Factor, InLine, Running, Share, factor_name
 from clusterq.slurm.quotas import Measure, Usage, read_usage
 
+_NEIGHBOURS = 40
 _OF_EACH_JOB = (Measure.EACH_JOB, Measure.EACH_NODE, Measure.JOB_MINUTES)
 
 
@@ -37,6 +38,8 @@ class Place:
     in_line: int
     # The site hides other users' jobs, so these count only the user's own.
     is_partial: bool
+    # The jobs just ahead of it and behind, itself among them, each with its place.
+    around: Sequence[tuple[int, InLine]] = ()
 
     def in_words(self) -> str:
         if self.place is None:
@@ -84,6 +87,8 @@ class QueueReport:
     limits: list[Limit] = field(default_factory=list)
     # What is not shown and why, by the part that it is about: priority, shares or limits.
     notes: dict[str, str] = field(default_factory=dict)
+    # For a screen about one job: the running jobs of its partition that have the least time left.
+    ending: Sequence[Running] = ()
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -108,7 +113,7 @@ def recent_report_on(job: Job) -> QueueReport | None:
 @lru_cache(maxsize=8)
 def _report_in_minute(job: Job, _minute: int, _destination: object) -> QueueReport | None:
     with suppress(ClusterqError):
-        return report_on_job(job)
+        return replace(report_on_job(job), ending=priority.read_running(job.partition)[:_NEIGHBOURS])
     return None
 
 
@@ -125,7 +130,7 @@ def _report(waiting: Sequence[Job], user: str, only: Job | None) -> QueueReport:
         notes["priority"] = "No factor of priority has a weight here, or the site hides them."
 
     shares = [share for share in priority.read_shares(user) if not only or share.account == only.account]
-    if not priority.keeps_accounts():
+    if not scontrol.keeps_accounts():
         notes["shares"] = "This cluster keeps no accounts, so there is no fair share."
     elif not shares:
         notes["shares"] = "Slurm shows no fair share for you here."
@@ -136,7 +141,7 @@ def _report(waiting: Sequence[Job], user: str, only: Job | None) -> QueueReport:
     if only:
         partitions = tuple(item for item in partitions if item.name in only.partition.split(","))
     account_limits = usage = None
-    if priority.keeps_accounts() and user == current_user():
+    if scontrol.keeps_accounts() and user == current_user():
         account_limits = read_account_limits(user, cluster_name())
         usage = read_usage(account_limits)
     limits = _account_limits(usage, partitions, only) if usage else []
@@ -146,7 +151,7 @@ def _report(waiting: Sequence[Job], user: str, only: Job | None) -> QueueReport:
 
 
 def _why_no_limits(user: str, account_limits: AccountLimits | None) -> str:
-    if not priority.keeps_accounts():
+    if not scontrol.keeps_accounts():
         return "Without accounting, only partitions have limits."
     if user != current_user():
         return f"The limits of {user} are not shown."
@@ -170,13 +175,16 @@ def _places(waiting: Sequence[Job], user: str) -> list[Place]:
 
     def place_of(job: Job, entry: InLine) -> Place:
         counts, place = ahead.get(entry.partition, [0]), None
+        entries, index = in_order[entry.partition], 0
         if not entry.stands_aside:
-            index = bisect_left(in_order[entry.partition], entry.order, key=lambda other: other.order)
+            index = bisect_left(entries, entry.order, key=lambda other: other.order)
             first = min(task_numbers(job.task), default=0)
             earlier_tasks = sum(task < first for task in task_numbers(entry.id.partition("_")[2]))
             place = counts[index] + earlier_tasks + 1
         own = factors.get((entry.raw_id, entry.partition), {})
-        return Place(job, entry.partition, entry.priority, own, place, counts[-1], is_partial)
+        near = range(max(index - _NEIGHBOURS, 0), min(index + _NEIGHBOURS, len(entries)))
+        around = [(counts[other] + 1, entries[other]) for other in near] if len(waiting) == 1 else []
+        return Place(job, entry.partition, entry.priority, own, place, counts[-1], is_partial, around)
 
     places = []
     for job in waiting:

@@ -19,7 +19,7 @@ from clusterq.services.queue_place import QueueReport, report_on_user
 from clusterq.slurm.allocations import Allocation, accounts_for_gpus, read_allocations
 from clusterq.slurm.arrays import task_count
 from clusterq.slurm.jobs import Job, current_user, list_history, list_jobs
-from clusterq.slurm.priority import keeps_accounts
+from clusterq.slurm.scontrol import keeps_accounts
 
 _LONGEST_JOB_DAYS = 30
 

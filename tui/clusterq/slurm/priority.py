@@ -35,6 +35,8 @@ class InLine(NamedTuple):
     priority: int
     # It is held, or waits for something other than its turn, and so keeps no other job from starting.
     stands_aside: bool
+    nodes: str
+    time_limit: str
 
     @property
     def jobs(self) -> int:
@@ -45,6 +47,14 @@ class InLine(NamedTuple):
         """Return what the scheduler sorts by. Of equal priorities, the older job goes first."""
         first_task = re.search(r"_\[?(\d+)", self.id)
         return -self.priority, int(parent_id_of(self.id)), int(first_task[1]) if first_task else 0
+
+
+class Running(NamedTuple):
+    id: str
+    user: str
+    nodelist: str
+    # When its time limit is reached.
+    ends: int
 
 
 class Factor(NamedTuple):
@@ -69,15 +79,39 @@ def factor_name(key: str) -> str:
 
 def read_line() -> list[InLine]:
     """List every waiting job that the site shows, once for each of its partitions."""
-    argv = ["squeue", "--noheader", "--all", "--states=PENDING", "--priority", "--format=%i|%A|%u|%P|%Q|%r"]
+    argv = [
+        "squeue",
+        "--noheader",
+        "--all",
+        "--states=PENDING",
+        "--priority",
+        "--format=%i|%A|%u|%P|%Q|%D|%l|%r",
+    ]
     line = []
     for text in commands.run(*argv).stdout.splitlines():
-        row = text.split("|", 5)
-        if len(row) == 6 and row[4].isdecimal() and parent_id_of(row[0]).isdecimal():
-            job_id, raw_id, user, partition, priority, reason = row
+        row = text.split("|", 7)
+        if len(row) == 8 and row[4].isdecimal() and parent_id_of(row[0]).isdecimal():
+            job_id, raw_id, user, partition, priority, nodes, limit, reason = row
             stands_aside = priority == "0" or bool(STANDS_ASIDE.match(reason))
-            line.append(InLine(job_id, raw_id, user, partition, int(priority), stands_aside))
+            line.append(InLine(job_id, raw_id, user, partition, int(priority), stands_aside, nodes, limit))
     return line
+
+
+def read_running(partition: str) -> list[Running]:
+    """List the partition's running jobs that have a time limit, the one that reaches it first at the top."""
+    argv = [
+        "squeue",
+        "--noheader",
+        "--all",
+        "--states=RUNNING",
+        f"--partition={partition}",
+        "--format=%i|%u|%N|%e",
+    ]
+    rows = (text.split("|") for text in commands.run(*argv).stdout.splitlines())
+    running = [
+        Running(row[0], row[1], row[2], int(row[3])) for row in rows if len(row) == 4 and row[3].isdecimal()
+    ]
+    return sorted(running, key=lambda job: job.ends)
 
 
 def weighs_factors() -> bool:
@@ -118,7 +152,7 @@ def _total(text: str) -> int:
 
 def read_shares(user: str) -> list[Share]:
     """Return the user's share in each of their accounts. There are none without accounting or factors."""
-    if not weighs_factors() or not keeps_accounts():
+    if not weighs_factors() or not scontrol.keeps_accounts():
         return []
     with suppress(SlurmRefused, SlurmAbsent):
         argv = ["sshare", "--noheader", "--parsable2", f"--users={user}", f"--format={_SHARE_FIELDS}"]
@@ -144,7 +178,3 @@ def parse_shares(text: str, user: str) -> list[Share]:
 
 def _fraction(text: str) -> float | None:
     return float(text) if re.fullmatch(r"\d+\.\d+", text) else None
-
-
-def keeps_accounts() -> bool:
-    return scontrol.read_config().get("AccountingStorageType", "").endswith("slurmdbd")

@@ -74,8 +74,7 @@ def read_records(job_id: str) -> list[JobRecord]:
 def parse_records(text: str) -> list[JobRecord]:
     found = []
     for fields in scontrol.records(_FREE_TEXT.sub("", text), "JobId"):
-        # This comes last of what every record has, so one that was cut short lacks it.
-        if "OverSubscribe" in fields:
+        if "JobState" in fields:
             tasks = fields.get("ArrayTaskId", "").partition("%")[0]
             found.append(
                 JobRecord(fields["JobId"], tasks, fields.get("JobState", ""), _request(fields), fields)
@@ -173,8 +172,16 @@ def updates_fully() -> bool:
     22.05 lays the new GPUs over the old, so that a job needs both types and never starts. 24.11 is the
     oldest release that was seen to do both right.
     """
-    release = re.match(r"(\d+)\.(\d+)", scontrol.read_config().get("SLURM_VERSION", ""))
-    return bool(release and (int(release[1]), int(release[2])) >= (24, 11))
+    return _release() >= (24, 11)
+
+
+def moves_jobs() -> bool:
+    """Tell whether a new partition can be counted on. Without accounting, 26.05 refuses every try."""
+    return _release() < (25, 0) or scontrol.keeps_accounts()
+
+
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", scontrol.read_config().get("SLURM_VERSION", ""))[:2]))
 
 
 def update_job(job_id: str, settings: list[str]) -> None:

@@ -48,6 +48,10 @@ def _config_of(_destination: object) -> dict[str, str]:
     return dict(re.findall(r"^(\w+) += (.*)$", text, re.MULTILINE))
 
 
+def keeps_accounts() -> bool:
+    return read_config().get("AccountingStorageType", "").endswith("slurmdbd")
+
+
 def records(text: str, first_key: str) -> list[dict[str, str]]:
     found: list[dict[str, str]] = []
     for line in text.splitlines():

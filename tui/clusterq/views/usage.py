@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from clusterq.base.text import printable
-from clusterq.base.units import counted
+from clusterq.base.units import counted, format_duration
 from clusterq.slurm.priority import factor_name
 from clusterq.views.meters import meter
 
@@ -89,6 +89,33 @@ def limits_view(report: "QueueReport") -> RenderableType:
             words = f"{limit.used} of {words}"
         rows.append([limit.owner, words, Text(limit.setting, "dim"), bar])
     return _with_note([_table(rows)] if rows else [], report.notes.get("limits"))
+
+
+def line_view(place: "Place", row_count: int) -> RenderableType:
+    """List the jobs in line, with this one in bold. Where not all fit, those just ahead of it go first."""
+    if not place.around:
+        return Text("No job waits for its turn here.", "dim")
+    own = max(
+        (index for index, (number, _) in enumerate(place.around) if number <= (place.place or 0)), default=-1
+    )
+    first = max(min(own + 3, len(place.around)) - row_count, 0) if row_count > 2 else max(own, 0)
+    rows: list[list[Cell]] = []
+    for index, (number, job) in list(enumerate(place.around))[first : first + row_count]:
+        cells = [str(number), job.id, job.user, job.nodes, job.time_limit, str(job.priority)]
+        rows.append(
+            [Text(printable(cell), "bold yellow" if index == own else "", no_wrap=True) for cell in cells]
+        )
+    return _table(rows, ["place", "job", "user", "nodes", "limit", "priority"], right=[0, 3, 4, 5])
+
+
+def ending_view(report: "QueueReport", now: float, row_count: int) -> RenderableType:
+    rows: list[list[Cell]] = []
+    for job in report.ending[:row_count]:
+        cells = [format_duration(max(job.ends - now, 0) // 60 * 60)[:-3], job.id, job.user, job.nodelist]
+        rows.append([Text(printable(cell), no_wrap=True, overflow="ellipsis") for cell in cells])
+    if not rows:
+        return Text("No job that you can see runs here.", "dim")
+    return _table(rows, ["left", "job", "user", "nodes"], right=[0])
 
 
 def _waiting_view(report: "QueueReport") -> RenderableType:

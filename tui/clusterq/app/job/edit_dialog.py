@@ -13,6 +13,8 @@ from textual.widgets import Input, Label
 
 from clusterq.app.background import in_thread
 from clusterq.app.base_app import BaseApp
+from clusterq.app.launch.field_words import FieldWords
+from clusterq.app.launch.form import PlanForm
 from clusterq.app.widgets.dialogs import Confirm
 from clusterq.app.widgets.screens import Dialog
 from clusterq.app.widgets.text_pane import TextPane
@@ -33,11 +35,11 @@ _FIELDS = {
     "time": "Time limit",
     "nodes": "Nodes",
     "partition": "Partition",
-    "gpus_per_node": "GPUs a node",
+    "gpus_per_node": "GPUs per node",
     "qos": "QOS",
     "gpu_type": "GPU type",
     "account": "Account",
-    "cpus_per_task": "CPUs a task",
+    "cpus_per_task": "CPUs per task",
     "dependency": "Dependency",
     "mem": "Memory",
     "after": "After job",
@@ -53,7 +55,7 @@ class Outcome(NamedTuple):
 
 class EditDialog(Dialog[Outcome]):
     DEFAULT_CSS = """
-    EditDialog Grid { height: auto; grid-size: 4; grid-columns: 12 1fr 12 1fr; grid-rows: 1; grid-gutter: 0 1; }
+    EditDialog Grid { height: auto; grid-size: 4; grid-columns: 11 1fr 14 1fr; grid-rows: 1; grid-gutter: 0 1; }
     EditDialog Label { color: $text-muted; }
     EditDialog Input { width: 1fr; }
     EditDialog #edit-verdict { height: auto; min-height: 4; max-height: 10; margin-top: 1; }
@@ -166,10 +168,16 @@ class EditDialog(Dialog[Outcome]):
             self.answer(None)
 
 
+def _in_fields(fix: str) -> str:
+    """Name the dialog's fields in place of flags, except in a command to paste."""
+    words, command, rest = fix.partition("clusterq resubmit")
+    return FieldWords(PlanForm("command")).text(words) + command + rest
+
+
 def edit_view(edit: Edit) -> RenderableType:
     """Return the problems first, since a short dialog has to show those."""
     in_order = sorted(edit.findings, key=lambda finding: finding.severity != "error")
-    found = problems((finding.severity, finding.message, finding.fix) for finding in in_order)
+    found = problems((finding.severity, finding.message, _in_fields(finding.fix)) for finding in in_order)
     changes = facts(edit.in_words()) if edit.updates else Text("It already asks for that.", "dim")
     return Group(found, changes) if in_order else changes
 
@@ -195,7 +203,10 @@ def _present_values(parts: Sequence[TrackedJob]) -> dict[str, str | None]:
         raise BadInput("There is nothing to edit.", "Choose a job that waits or runs.")
     present: dict[str, str | None] = {}
     for name in _FIELDS if waiting else ["time"]:
-        values = {printable(str(target.record.request.get(name, ""))) for target in waiting or targets}
+        values = set()
+        for target in waiting or targets:
+            request = {"nodes": target.tracked.job.nodes} | target.record.request
+            values.add(printable(str(request.get(name, ""))))
         present[name] = values.pop() if len(values) == 1 else None
     return present
 

@@ -28,7 +28,7 @@ def follow_request(plan: Plan) -> str:
 # The request may be changed after the submit. `clusterq resubmit` learns of that from this file.
 {NOTE_REQUEST}() {{
     clusterq_request=$(timeout 20 scontrol show job {this_job(plan)} 2> /dev/null) || return 0
-    grep -v SubmitLine= <<< "$clusterq_request" > "{RUN_DIR}/{name}" || true
+    grep -v SubmitLine= <<< "$clusterq_request"$'\\nEnd=yes' > "{RUN_DIR}/{name}" || true
 }}
 {NOTE_REQUEST}
 # After a change these variables still have the old counts, and srun would obey them."""

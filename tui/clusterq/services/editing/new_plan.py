@@ -133,7 +133,8 @@ def _as_it_stands(target: Target) -> tuple[Values, list[str]]:
             defaulted.append(f"resources.{name}")
         if request[name]:
             resources[name] = request[name]
-    return values, defaulted
+    # Slurm keeps the old warning whatever the plan says, so that is checked apart.
+    return without(values, ["requeue.warn_seconds"]), defaulted
 
 
 def _resources(draft: Draft) -> Changes:

@@ -133,9 +133,6 @@ def _targets_to_change(edit: Edit) -> list[Target]:
 
 def _add_update(edit: Edit, target: Target, planner: Planner) -> None:
     asked = edit.asked
-    edit.findings += check_warning_time(target, asked)
-    if any(finding.rule == "warning-time" for finding in errors_in(edit.findings)):
-        raise BadInput(edit.findings[-1].message, edit.findings[-1].fix)
     plan = new_plan(target, {key: value for key, value in asked.items() if key != "after"}, planner)
     if after := new_after(target, asked):
         plan.wanted["dependency"] = after.dependency
@@ -148,12 +145,12 @@ def _add_update(edit: Edit, target: Target, planner: Planner) -> None:
         if not errors_in(edit.findings) or edit.is_forced:
             _require_gpus_can_change(target, plan.wanted, asked)
         edit.findings += check_script(target, asked, plan)
+        if limit := parse_duration(plan.wanted.get("time", "")):
+            edit.findings += check_warning_time(target, asked, limit)
     else:
         edit.findings += _check_time_left(target, plan.wanted["time"])
     if "dependency" in plan.wanted:
         edit.findings += check_dependency(target, plan.wanted["dependency"])
-    if "time" in plan.wanted and "resources.time" not in asked:
-        edit.findings += check_warning_time(target, asked | {"resources.time": plan.wanted["time"]})
     if (
         not has_plan(target)
         and "gpus_per_node" in plan.wanted

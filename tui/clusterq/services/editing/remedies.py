@@ -13,6 +13,7 @@ from clusterq.runs.amendments import Changes
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.editing.prepare import prepare_edit
 from clusterq.services.editing.targets import name_of
+from clusterq.slurm.requests import moves_jobs
 from clusterq.workloads.remedy import Remedy
 
 
@@ -41,7 +42,8 @@ def _can_edit(tracked: TrackedJob, asked: Changes) -> bool:
     if tracked.job.state == "PENDING" and asked and asked.keys() <= set(EDITABLE):
         with suppress(ClusterqError):
             edit = prepare_edit([tracked], name_of([tracked]), asked)
-            return bool(edit.updates) and not edit.exit_status
+            is_taken = "partition" not in edit.changed or moves_jobs()
+            return bool(edit.updates) and not edit.exit_status and is_taken
     return False
 
 

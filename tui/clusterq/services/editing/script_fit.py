@@ -29,6 +29,7 @@ _COUNTS = {"nodes", "gpus_per_node", "gpu_type", "ntasks_per_node", "cpus_per_ta
 # Lines that depend on the counts, and do no harm if they are out of date.
 _COMMENT_OR_PAUSE = re.compile(r"(?m)^#.*\n|sleep [\d.]+")
 _GPU_FALLBACK = re.compile(r"(?<=SLURM_GPUS_ON_NODE:-)\d+")
+_SIGNAL = re.compile(r"(?m)^#SBATCH\s.*--signal[= ]\S*@(\d{1,5})")
 _STARTS_STEPS = re.compile(r"\b(srun|mpirun|mpiexec)\b")
 # The names under which programs take a count, by what it counts.
 _COUNT_NAMES = {
@@ -38,15 +39,12 @@ _COUNT_NAMES = {
 }
 
 
-def check_warning_time(target: Target, asked: Changes) -> list[Finding]:
-    """Slurm sends the signal of --requeue a fixed time before the limit, and no update moves it."""
-    run, limit = target.tracked.run, parse_duration(str(asked.get("resources.time", "")))
-    if not run or not limit or not has_plan(target) or target.record.state != "PENDING":
-        return []
-    requeue = read_values(run.plan_path).get("requeue", {})
-    warning = requeue.get("warn_seconds", 0) if requeue.get("enabled") else 0
+def check_warning_time(target: Target, asked: Changes, limit: int) -> list[Finding]:
+    """Slurm sends a job's --signal a fixed time before the limit, and no update moves it."""
     is_shorter = limit < (parse_duration(target.record.request.get("time", "")) or float("inf"))
-    if not warning or not is_shorter or limit >= 2 * warning + EARLY_SECONDS:
+    signal = _SIGNAL.search(_script_of(target)) if is_shorter else None
+    warning = int(signal[1]) if signal else 0
+    if not warning or limit >= 2 * warning + EARLY_SECONDS:
         return []
     fact = (
         f"The job is told to save {format_duration(warning)} before its limit, and Slurm cannot change that."

@@ -117,10 +117,26 @@ class Overview:
         if any(value for _, value in runs):
             boxes.append(Box("Command and environment", facts(runs, one_line_each=True)))
         rows = [fitted_row(boxes, self.width, room)]
+        script = request.script_start(self.tracked, room)
+        rows += self._others(room - height_of(rows), fills=not script)
         left = room - height_of(rows)
-        if left > FRAME_LINES and (script := request.script_start(self.tracked, left)):
+        if left > FRAME_LINES and script:
             rows.append(fitted_row([Box("Script", script)], self.width, left))
         return rows
+
+    def _others(self, room: int, *, fills: bool) -> list[Row]:
+        """Return the jobs in line in the partition, beside the running ones that have to end first."""
+        report, row_count = self.reading.queue, room - FRAME_LINES - 1
+        if not report or not report.places or row_count < 2:
+            return []
+        from clusterq.views.usage import ending_view, line_view
+
+        place = report.places[0]
+        note = [("others' jobs are hidden" if place.is_partial else "", "dim")]
+        boxes = [Box(f"In line in {place.partition}", line_view(place, row_count), note=note)]
+        if self.width >= WIDE:
+            boxes.append(Box("Running, by time left", ending_view(report, self.now, row_count), note=note))
+        return [Row(boxes, room) if fills else fitted_row(boxes, self.width, room)]
 
     def _progress(self) -> Box:
         job, reading = self.tracked.job, self.reading

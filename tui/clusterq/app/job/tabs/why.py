@@ -97,7 +97,7 @@ def _diagnose(jobs: list[TrackedJob], *, is_stale: bool) -> "tuple[Diagnosis, Tr
     found, explained = why_parts(jobs)
     lines: list[RenderableType] = [diagnosis_view(found)]
     if found.remedy:
-        how = "keep its place in the queue" if found.remedy.is_in_place else "run again"
+        how = "keep its place in the queue, and run" if found.remedy.is_in_place else "run again"
         lines += ["", Text(printable(f"It can {how} {found.remedy.description}."), "green")]
     if is_stale and not explained.job.has_ended:
         lines += ["", Text("Slurm does not answer, so this is the job as it was last seen.", "yellow")]
