@@ -138,6 +138,34 @@ def test_a_requeue_renews_the_wait_and_a_second_copy_does_not_take_it(sandbox):
 
 
 @pytest.mark.slow
+def test_the_wait_outlasts_a_hold_and_a_restart_of_the_controller(own_sandbox):
+    reconfigure(own_sandbox, "MinJobAge=2\nDependencyParameters=kill_invalid_depend\n")
+    first = submit_shell(gated("first"), *QUICK)["job_id"]
+    plain = submit_shell(f"echo plain >> order; {gated('plain')}", f"--after={first}", *QUICK)
+    held = submit_shell("echo held >> order", f"--after={first}", *QUICK)
+    clusterq("hold", held["job_id"])
+    end("first", 1)
+    wait_until(lambda: is_forgotten(first))
+    clusterq("release", held["job_id"])
+    reconfigure(own_sandbox, "")
+    slurm("scontrol", "reconfigure")
+    # Slurm would have started them before this one.
+    submit_shell("true", "--follow", *QUICK)
+    assert not Path("order").exists()
+    assert not clusterq_json("why", held["job_id"])["will_start"]
+
+    end("first", 0)
+    clusterq("resubmit", first)
+    wait_until(lambda: has_exited(held))
+    wait_for_state(plain["job_id"], "RUNNING")
+    # A requeue must not bring back the dependency that the job was submitted with.
+    clusterq("requeue", plain["job_id"])
+    start_again(plain)
+    wait_until(lambda: Path("order").read_text().count("plain") == 2)
+    end("plain", 0)
+
+
+@pytest.mark.slow
 def test_a_job_that_saves_and_requeues_itself_does_not_start_the_next(sandbox):
     saves = "trap 'echo saved >> order; exit 0' USR1; [ -e order ] && echo done >> order && exit; touch ready"
     first = submit_shell(f"{saves}; while sleep .1; do :; done", "--requeue", "-t5", *QUICK)

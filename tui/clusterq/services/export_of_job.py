@@ -5,6 +5,7 @@ from typing import Any
 
 from clusterq.base.errors import BadInput
 from clusterq.plan.storage import Values, read_values
+from clusterq.runs.chain_links import attempts_at, origin_of
 from clusterq.runs.record import Run
 from clusterq.runs.report import StoredReport
 from clusterq.services.jobs import find_and_record, read_report
@@ -22,6 +23,10 @@ def values_from_job(job: str, start: Values) -> Values:
     if not start.get("serve") and not start.get("evaluate"):
         raise BadInput("--from names an export to serve or evaluate.", "Add --template serve or evaluate.")
     tracked = find_and_record(job)[0]
+    if tracked.run and tracked.job.state != "COMPLETED" and not tracked.run.group:
+        # One that was resubmitted stands for its latest attempt.
+        latest = attempts_at(origin_of(tracked.run))[1:][-1:]
+        tracked = find_and_record(str(latest[0].folder))[0] if latest else tracked
     run = tracked.run
     if run and run.workload == "quantize" and not tracked.job.has_ended:
         settings = read_values(run.plan_path)["quantize"]

@@ -19,6 +19,7 @@ from clusterq.plan.merge import nest, stack, without
 from clusterq.plan.model import WORKLOADS
 from clusterq.plan.outputs import with_output_followed
 from clusterq.plan.profile import Profile, load_profile
+from clusterq.plan.stages import has_stages
 from clusterq.plan.storage import Values, read_values
 from clusterq.plan.sweep.expansion import first_run, is_sweep
 from clusterq.plan.template_catalogue import read_template
@@ -290,6 +291,8 @@ class Planner:
 def shapes_for_request(planner: Planner, values: Values) -> list[Shape]:
     """Keep to the partition, GPU type and GPU count that the request names; a profile's do not narrow it."""
     values = first_run(values)
+    if has_stages(values):
+        raise BadInput("The plan has stages, and this takes one job.", "`clusterq check` shows each stage's size.")
     if not any(values.get(name) for name in WORKLOADS):
         if not {"gpus", "nodes", "gpus_per_node"} & set(values.get("resources", {})):
             raise BadInput("There is nothing to fit.", "Give --model, --gpus or a plan.")

@@ -131,6 +131,9 @@ class LaunchScreen(FormScreen):
         """Make the plan wait for other jobs. A run's plan, or one that was just submitted, gives way to a new one."""
         if self.checks.planner.earlier or self.form == self._submitted:
             await self._replace_form(partial(starts.start_from, "empty:"))
+        # A plan that is already whole keeps what it runs.
+        if not self.form.missing:
+            values = {"after": values["after"]}
         form = self.form.with_values(values)
         workload = next((key for key in values if key in WORKLOADS), form.workload)
         self.change(form.with_text(WORKLOAD, workload))

@@ -1,30 +1,28 @@
 """What a form starts with, for a job that is to come after others."""
 
-from contextlib import suppress
-
-from clusterq.base.errors import ClusterqError
-from clusterq.plan.outputs import output_of
-from clusterq.plan.storage import Values, read_values
+from clusterq.plan.storage import Values
 from clusterq.plan.template_catalogue import read_template
+from clusterq.runs.chain_links import origin_of
 from clusterq.runs.group import runs_of
 from clusterq.runs.tracking import TrackedJob
+from clusterq.services.chains.makers import maker_at
 from clusterq.slurm.arrays import without_throttle
 
 
 def values_after(targets: list[TrackedJob]) -> Values:
-    """Return `after`, and the earlier job's output as the model of whichever kind of job the user then chooses."""
+    """Return `after`, and the earlier job's output as the model of the kind of job that usually follows."""
     values: Values = {"after": _references(targets)}
     run = targets[0].run
     if targets[1:] or not run:
         return values
-    with suppress(ClusterqError):
-        output = output_of(read_values(run.plan_path))
-        if run.workload == "quantize":
-            tasks = read_template("evaluate")["evaluate"]["tasks"]
-            return values | {"evaluate": {"model": output, "tasks": tasks}, "serve": {"model": output}}
-        if output:
-            return values | {"quantize": {"model": output}}
-    return values
+    # It is the latest attempt that will be waited for.
+    maker = maker_at(str(origin_of(run)))
+    if run.group or not maker or not maker.output:
+        return values
+    if run.workload == "quantize":
+        evaluate = {"model": maker.output, "tasks": read_template("evaluate")["evaluate"]["tasks"]}
+        return values | {"evaluate": evaluate, "serve": {"model": maker.output}}
+    return values | {"quantize": {"model": maker.output}}
 
 
 def _references(targets: list[TrackedJob]) -> list[str]:

@@ -15,6 +15,7 @@ from clusterq.runs.tracking import TrackedJob
 from clusterq.services.chains.standing import Queue, Standing
 from clusterq.slurm.arrays import without_throttle
 from clusterq.slurm.dependencies import Term
+from clusterq.slurm.jobs import current_user
 from clusterq_ptq.spec import run_files
 
 _DEEPEST = 200
@@ -147,13 +148,15 @@ def _fix(root: Wait, waiter: TrackedJob) -> str:
         cause = "" if speaker.job.state == "CANCELLED" else f"`clusterq why {named}` has the cause. "
         return (
             f"{cause}After `clusterq resubmit {again}` the chain goes on. "
-            f"To give it up, run `clusterq cancel --chain {waiting_id}`."
+            f"To give it up, run `clusterq cancel --chain {again}`."
         )
     if root.is_hopeless:
         return (
             f"Cancel job {waiting_id}, name another job with `clusterq edit {waiting_id} --after JOB`, "
             f"or let it run with `clusterq edit {waiting_id} -d ''`."
         )
+    if speaker and speaker.job.is_held and speaker.job.user != current_user():
+        return f"Ask {speaker.job.user} to release that job."
     if speaker and speaker.job.is_held:
         return f"Let that job start with `clusterq release {root.standing.job_id}`."
     if speaker and speaker.job.state == "PENDING" and speaker.job.reason:

@@ -24,7 +24,7 @@ def _state(item: ChainJob) -> Cell:
 
 _COLUMNS = [
     Column[ChainJob]("Stage", lambda item: item.standing.name, 12, share=1),
-    Column[ChainJob]("Job", lambda item: item.standing.job_id, 8),
+    Column[ChainJob]("Job", lambda item: item.standing.job_id, 10, share=1),
     Column[ChainJob]("State", _state, 12),
     Column[ChainJob]("After", lambda item: ", ".join(item.after), 14, share=1, needs=100),
     Column[ChainJob]("Now", in_a_word, 30, share=5),
