@@ -16,6 +16,7 @@ from support.cluster import (
     wait_for_state,
     wait_until,
 )
+from support.plans import headers_only_model
 
 QUICK = ("--no-agent",)
 
@@ -86,6 +87,7 @@ def test_a_join_goes_on_after_failures_that_slurm_has_forgotten(own_sandbox):
     assert "has already succeeded" in late["findings"][0]["message"]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_waited_for_is_refused(sandbox):
     failed = slurm("sbatch", "--parsable", "--wrap=exit 1")
     held = slurm("sbatch", "--parsable", "--hold", "--wrap=true")
@@ -106,6 +108,34 @@ def test_what_cannot_be_waited_for_is_refused(sandbox):
     assert f"job {other} (wrap) to end" in why["notes"][0]
 
 
+@pytest.mark.slow
+def test_a_model_that_is_yet_to_be_made_is_sized_now_and_checked_at_the_start(sandbox):
+    headers_only_model(Path("base").absolute(), layers=160, hidden=8192)
+    writes = 'mkdir -p out/final; echo "{}" > out/final/notes.json; : --base-model base --output_dir out'
+    train = submit_shell(writes, "--directive=--hold", *QUICK)["job_id"]
+    flags = ["--model=out/final", "--dataset=builtin", "-pall", "--after=last", *QUICK]
+    quantize = clusterq_json("submit", *flags)
+    assert job_field(quantize["job_id"], "TimeLimit") != "4:00:00"
+
+    evaluate = clusterq_json("submit", "--template=evaluate", "--from=last", "--set=backend=hf")
+    assert job_field(evaluate["job_id"], "Dependency") == f"afterok:{quantize['job_id']}(unfulfilled)"
+    slurm("scontrol", "release", train)
+    wait_for_state(quantize["job_id"], "FAILED")
+    why = clusterq_json("why", quantize["job_id"])
+    assert why["kind"] == "bad-earlier-output"
+    assert "config.json" in why["summary"]
+    assert "clusterq_ptq" not in log_of(quantize)
+
+    headers_only_model(Path("small").absolute())
+    again = clusterq_json("resubmit", quantize["job_id"], "--model=small", "--directive=--hold")
+    assert again["export_dir"] != quantize["export_dir"]
+    for name in ("plan.toml", "job.sbatch"):
+        stored = Path(evaluate["run_dir"], name).read_text()
+        assert again["export_dir"] in stored
+        assert quantize["export_dir"] not in stored
+
+
+@pytest.mark.slow
 def test_an_array_counts_each_task_in_its_latest_attempt(sandbox):
     script = 'touch "tried-$SLURM_ARRAY_TASK_ID"; [[ $SLURM_ARRAY_TASK_ID == 0 || -e mended ]]'
     array = submit_shell(script, "--array=0-2", "--directive=--hold", *QUICK)["job_id"]
@@ -122,6 +152,7 @@ def test_an_array_counts_each_task_in_its_latest_attempt(sandbox):
     wait_for_state(whole, "COMPLETED")
 
 
+@pytest.mark.slow
 def test_a_requeue_renews_the_wait_and_a_second_copy_does_not_take_it(sandbox):
     first = submit_shell(gated("first"), *QUICK)
     later = submit_shell("true", "--after=last", *QUICK)["job_id"]

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from support.app import using
 from support.cluster import job_field, slurm, submit_shell
 
@@ -16,6 +18,7 @@ command = ["cp", "{trian.output}/weights", "copied"]
 """
 
 
+@pytest.mark.slow
 async def test_a_plan_with_stages_is_mended_submitted_and_carried_on(sandbox):
     Path("day.toml").write_text(PLAN)
     async with using() as user:

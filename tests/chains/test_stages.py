@@ -4,6 +4,8 @@ import json
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from support.cluster import (
     clusterq,
     clusterq_json,
@@ -82,6 +84,7 @@ command = ["bash", "-c", "cat {a100.output}/a100 {h100.output}/h100 > joined"]
     assert len(clusterq_json("chain", "join")["jobs"][0]["earlier_attempts"]) == 2
 
 
+@pytest.mark.slow
 def test_an_output_from_an_earlier_day_is_not_taken_for_the_new_one(sandbox):
     plan = write_plan("""
 [stages.train]
@@ -143,6 +146,7 @@ command = ["true"]
     assert not cancelled.stderr
 
 
+@pytest.mark.slow
 def test_a_stage_may_be_a_sweep_with_frozen_code(sandbox):
     Path("run.py").write_text(
         "import pathlib, sys\n"

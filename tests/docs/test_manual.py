@@ -11,6 +11,8 @@ from clusterq.cli.main import cli
 from clusterq.plan.model import WORKLOADS, Plan
 from clusterq.plan.profile import Profile, load_profile
 from clusterq.plan.storage import field_types, read_values
+from clusterq.services.chains.stages import check_chain
+from clusterq.services.planning import Planner
 from clusterq.workloads.draft import make_draft
 from support.cluster import REPOSITORY, clusterq, submit_shell
 
@@ -63,7 +65,11 @@ def test_plans_and_profiles_load(page, tmp_path, monkeypatch):
     for text in blocks(page, "toml"):
         (tmp_path / "shown.toml").write_text(text)
         keys = tomllib.loads(text).keys()
-        if keys & set(WORKLOADS):
+        if "stages" in keys:
+            assert check_chain(
+                Planner(), read_values(tmp_path / "shown.toml"), {}, "x", needs_slurm=False
+            ).stages
+        elif keys & set(WORKLOADS):
             assert make_draft(read_values(tmp_path / "shown.toml"), Profile(), None).script
         elif "format" in keys:
             assert load_profile(str(tmp_path / "shown.toml")).plan_values

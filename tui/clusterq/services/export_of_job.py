@@ -12,7 +12,7 @@ from clusterq.services.jobs import find_and_record, read_report
 from clusterq_ptq.spec.report import REJECTED, SourceReport
 
 # What a report adds to an evaluation.
-SOURCE_KEYS = ["evaluate.source", "evaluate.revision", "evaluate.adapter"]
+SOURCE_KEYS = ["evaluate.source", "evaluate.revision", "evaluate.adapter", "evaluate.adapter_revision"]
 
 
 def values_from_job(job: str, start: Values) -> Values:
@@ -71,5 +71,6 @@ def _source_of(report: StoredReport) -> dict[str, Any]:
         "source": source.base_model or report.model,
         "revision": source.revision,
         "adapter": source.adapter,
+        "adapter_revision": source.adapter_revision,
     }
     return {key: value for key, value in values.items() if value}

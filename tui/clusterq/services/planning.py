@@ -292,7 +292,9 @@ def shapes_for_request(planner: Planner, values: Values) -> list[Shape]:
     """Keep to the partition, GPU type and GPU count that the request names; a profile's do not narrow it."""
     values = first_run(values)
     if has_stages(values):
-        raise BadInput("The plan has stages, and this takes one job.", "`clusterq check` shows each stage's size.")
+        raise BadInput(
+            "The plan has stages, and this takes one job.", "`clusterq check` shows each stage's size."
+        )
     if not any(values.get(name) for name in WORKLOADS):
         if not {"gpus", "nodes", "gpus_per_node"} & set(values.get("resources", {})):
             raise BadInput("There is nothing to fit.", "Give --model, --gpus or a plan.")
