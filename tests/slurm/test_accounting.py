@@ -308,6 +308,13 @@ def test_accounting_tells_a_requeue_from_a_reused_id(accounted, own_sandbox):
     assert listed == [("COMPLETED", None), ("FAILED", old["run_dir"])]
     assert "as FAILED" in clusterq("cancel", old["run_dir"]).stdout
     assert "as COMPLETED" in clusterq("cancel", job_id).stdout
+    # The requeued job's time is that of both its attempts, and none of it is the later job's.
+    seconds = list(map(int, slurm("sacct", "-DXn", f"--jobs={job_id}", "--format=ElapsedRaw").split()))
+    compared = clusterq_json("compare", old["run_dir"], job_id)["runs"]
+    assert [(run["state"], run["seconds"]) for run in compared] == [
+        ("FAILED", seconds[0] + seconds[1]),
+        ("COMPLETED", seconds[2]),
+    ]
 
 
 def test_a_sweep_over_max_submit_jobs_is_refused_whole(accounted):
