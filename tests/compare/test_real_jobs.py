@@ -46,7 +46,8 @@ def test_sweeps_single_jobs_arrays_and_foreign_jobs_together(sandbox, tmp_path):
     for command in (["init"], ["add", "train.py"], ["commit", "-m", "Start"]):
         subprocess.run(git + command, check=True, capture_output=True)
     sweep = submit("--sweep=lr=1e-1,0.02", "--gpus-per-node=1", arguments=["--lr", "{lr}"])
-    program.write_text(f"{TRAIN}# {TOKEN}\n")
+    program.write_text(f"{TRAIN}# changed\n# {TOKEN}\n")
+    (tmp_path / "earlier.out").write_text("An earlier job wrote this.\n")
     single = submit("--gpus-per-node=2", arguments=["--lr=0.5"])
     foreign = slurm("sbatch", "--parsable", "--wrap=echo step 1 loss 9; echo step 2 loss nan")
     array = slurm("sbatch", "--parsable", "--hold", "--array=9-10", "--wrap=true")
@@ -76,7 +77,10 @@ def test_sweeps_single_jobs_arrays_and_foreign_jobs_together(sandbox, tmp_path):
     assert "A lr=0.02" in shown.stdout
     assert "--diff" in shown.stderr
     diff = clusterq("compare", "--diff", sweep["group"], single["job_id"])
-    assert "+# [hidden]" in diff.stdout
+    assert TOKEN not in diff.stdout
+    assert "+# changed" in diff.stdout
+    assert "earlier.out" not in diff.stdout
+    assert "earlier.out" in diff.stderr
     assert "uncommitted changes" in diff.stderr
 
     for arguments, cause in (

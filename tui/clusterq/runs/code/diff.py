@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from clusterq.plan.secrets import hide_credentials
@@ -14,8 +14,11 @@ MOST_DIFF_BYTES = 4 * 1024 * 1024
 CUT_SHORT = "\n[The rest is left out: the diff is too long.]\n"
 
 
-def diff_code(old: CodeRecord, new: CodeRecord) -> str | None:
-    """Return a unified diff of two runs' copies. It is empty if they are alike, and None if a run has no copy."""
+def diff_code(old: CodeRecord, new: CodeRecord, wanted: Callable[[str], bool] = lambda _: True) -> str | None:
+    """Return a unified diff of two runs' copies. It is empty if they are alike, and None if a run has no copy.
+
+    `wanted` is asked about each file that differs.
+    """
     if not (old.folder and new.folder and old.folder.is_dir() and new.folder.is_dir()):
         return None
     if old.folder.samefile(new.folder):
@@ -23,7 +26,10 @@ def diff_code(old: CodeRecord, new: CodeRecord) -> str | None:
     old_files, new_files = _files_of(old), _files_of(new)
     parts, length = [], 0
     for name in sorted(old_files.keys() | new_files.keys()):
-        part = diff_file(name, _content(old_files.get(name)), _content(new_files.get(name)))
+        before, after = _content(old_files.get(name)), _content(new_files.get(name))
+        if before == after or not wanted(name):
+            continue
+        part = diff_file(name, before, after)
         parts.append(part)
         length += len(part)
         if length > MOST_DIFF_BYTES:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from clusterq.logs.reader import read_head
 from clusterq.plan.secrets import redact
+from clusterq.runs.code import kinds
 from clusterq.runs.code.diff import diff_code, diff_file
 from clusterq.runs.code.packages import packages_of
 from clusterq.runs.code.record import CodeRecord, read_code
@@ -13,6 +14,7 @@ from clusterq_ptq.spec import run_files
 
 _SCRIPT_BYTES = 1024**2
 _NAMED_PACKAGES = 40
+_NAMED_OUTPUTS = 5
 
 
 class CodeChange(NamedTuple):
@@ -44,7 +46,14 @@ def code_change(old: TrackedJob, new: TrackedJob) -> CodeChange:
     records = [read_code(tracked.run.folder) if tracked.run else None for tracked in (old, new)]
     summary = [_described(tracked, record) for tracked, record in zip((old, new), records, strict=True)]
     before, after = records
-    patch = diff_code(before, after) if before and after else None
+    outputs: list[str] = []
+
+    def is_wanted(path: str) -> bool:
+        if _is_output(path):
+            outputs.append(path)
+        return not _is_output(path)
+
+    patch = diff_code(before, after, is_wanted) if before and after else None
     if patch is None and before and after and before.commit and after.commit:
         if before.commit == after.commit and not (before.dirty or after.dirty):
             patch = ""
@@ -55,9 +64,20 @@ def code_change(old: TrackedJob, new: TrackedJob) -> CodeChange:
     script_patch = _script_patch(old, new, patch or "")
     if patch == "" and not script_patch:
         summary.append("Their code is the same.")
+    if outputs:
+        more = f" and {len(outputs) - _NAMED_OUTPUTS} more" if outputs[_NAMED_OUTPUTS:] else ""
+        summary.append(
+            f"Logs, results and data that differ are left out: {', '.join(outputs[:_NAMED_OUTPUTS])}{more}."
+        )
     if before and after:
         summary += _package_changes(before, after)
     return CodeChange(summary, redact((patch or "") + script_patch))
+
+
+def _is_output(path: str) -> bool:
+    """Tell whether a file looks like an earlier job's output, which a later run's copy takes along."""
+    is_read = kinds.kind_of(path, is_tracked=True, option=None, is_program=False) is not None
+    return not kinds.is_code(path) and (not is_read or bool(kinds.output_folder_of(path)))
 
 
 def _described(tracked: TrackedJob, record: CodeRecord | None) -> str:
