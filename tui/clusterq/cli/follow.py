@@ -18,6 +18,7 @@ from clusterq.cli.output import err, out, say, state_text
 from clusterq.cli.pipes import reader_has_left
 from clusterq.cli.why import print_why_it_failed
 from clusterq.logs.lines import LogLine
+from clusterq.runs.chain_links import read_links
 from clusterq.runs.tracking import Stream, TrackedJob
 from clusterq.services.jobs import tasks_in_words
 from clusterq.services.watch import Tail, Update, watch
@@ -131,7 +132,9 @@ def _headline(update: Update) -> Text:
     elif job.reason:
         where = f" ({job.reason})"
     if job.reason == "DependencyNeverSatisfied":
-        where += ", and will never start"
+        run = update.tracked.run
+        is_linked = run and read_links(run.folder).after
+        where += ", until the job before it is resubmitted" if is_linked else ", and will never start"
     outage = f" {update.slurm_error} Still following the log." if update.slurm_error else ""
     runs = (
         f" {tasks_in_words(update.parts)}".rstrip() if update.tracked.run and update.tracked.run.group else ""

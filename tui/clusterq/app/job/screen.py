@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from textual.app import ComposeResult
 
 from clusterq.app import wording
-from clusterq.app.background import Poller
+from clusterq.app.background import Poller, in_thread
 from clusterq.app.job.file_watch import FileWatch
 from clusterq.app.job.tab import JobTab, TabHost
 from clusterq.app.job.tab_strip import TabStrip
@@ -43,6 +43,7 @@ class JobScreen(TabHost):
         self._asked_for_tab = tab
         self._current = self._home
         self._loaded: dict[str, JobTab] = {}
+        self._found: list[str] = []
         self._live: LiveJob | None = None
         self._headline = Bar(id="headline")
         self._strip = TabStrip()
@@ -91,7 +92,15 @@ class JobScreen(TabHost):
         return self._asked_for_tab or default_tab(self._tracked)
 
     def _offered_tabs(self) -> list[TabSpec]:
-        return [tab for tab in TABS.values() if tab.applies_to(self._tracked)]
+        suited = [tab for tab in TABS.values() if tab.applies_to(self._tracked)]
+        return [tab for tab in suited if not tab.is_found or tab.name in (self._current, *self._found)]
+
+    async def _find_tabs(self) -> None:
+        def found() -> list[str]:
+            return [tab.name for tab in TABS.values() if tab.is_found and tab.is_found(self._tracked)]
+
+        self._found = await in_thread(found)
+        self._draw_header()
 
     def compose_body(self) -> ComposeResult:
         yield self._headline
@@ -108,6 +117,7 @@ class JobScreen(TabHost):
         self._bring_to_front()
         self.app.queue_changed.subscribe(self, lambda _: self.call_later(self._queue_read))
         self.run_worker(self._watch_files())
+        self.run_worker(self._find_tabs)  # type: ignore[arg-type]
 
     def on_resize(self) -> None:
         self._draw_header()
@@ -207,8 +217,7 @@ class JobScreen(TabHost):
         await self._step(-1)
 
     async def _step(self, step: int) -> None:
-        offered = self._offered_tabs()
-        names = [tab.name for tab in TABS.values() if tab in offered or tab.name == self._current]
+        names = [tab.name for tab in self._offered_tabs()]
         await self.show_tab(names[(names.index(self._current) + step) % len(names)])
 
     async def action_in_log(self, key_id: str) -> None:

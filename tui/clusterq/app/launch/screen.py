@@ -1,6 +1,5 @@
 """The Launch screen: where a plan comes from, and where it goes."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import replace
@@ -22,11 +21,12 @@ from clusterq.app.launch.form_screen import FormScreen
 from clusterq.app.launch.path_completion import PathCompleter
 from clusterq.app.launch.plan_views import findings_view, submission_view
 from clusterq.app.launch.rerun import Rerun
+from clusterq.app.launch.saving import ask_where_to_save
 from clusterq.app.launch.starts import FormStart
 from clusterq.app.widgets.dialogs import Confirm, CopyOrReplace, Notice, Override
 from clusterq.app.widgets.picker import Picker
 from clusterq.app.widgets.screens import title
-from clusterq.base.errors import BadInput, ClusterqError
+from clusterq.base.errors import ClusterqError
 from clusterq.base.findings import errors_in
 from clusterq.base.threads import start_thread
 from clusterq.base.units import counted
@@ -183,20 +183,12 @@ class LaunchScreen(FormScreen):
         await self.ask("Load", hint, load, suggester=PathCompleter())
 
     async def action_save(self) -> None:
-        may_replace = {self._file}
+        form = self.form
 
-        async def save(typed: str) -> None:
-            form, path = self.form, Path(os.path.expanduser(typed.strip()))
-            if not path.name:
-                raise BadInput("The plan needs a file's name.", "Give one, such as plan.toml.")
-            if typed not in may_replace and await in_thread(path.exists):
-                may_replace.add(typed)
-                raise BadInput(f"{path} exists.", "Press Enter again to replace it.")
-            await in_thread(partial(form.save, path))
-            self._file, self._untouched = typed, form
-            self.app.notify(f"Saved {path}")
+        def saved(file: str) -> None:
+            self._file, self._untouched = file, form
 
-        await self.ask("Save as", "Tokens are left out.", save, value=self._file or "plan.toml")
+        await ask_where_to_save(self, self._file, form.save, saved)
 
     def refresh_asked(self) -> None:
         self.change(self.form, again=True)

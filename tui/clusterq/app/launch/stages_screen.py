@@ -1,6 +1,5 @@
 """A plan with stages: each stage's job and checks, the plan's text to edit, and the submit of them all."""
 
-import os
 import re
 from concurrent.futures import wait
 from contextlib import suppress
@@ -17,6 +16,7 @@ from clusterq.app.keys import bindings
 from clusterq.app.launch.field_words import FieldWords
 from clusterq.app.launch.form import TOKEN_GAP, PlanForm, unsent_path
 from clusterq.app.launch.plan_views import findings_view, size_in_words, submission_view
+from clusterq.app.launch.saving import ask_where_to_save
 from clusterq.app.launch.starts import FormStart
 from clusterq.app.launch.text_editor import TextEditor
 from clusterq.app.widgets.dialogs import Confirm, Notice, Override
@@ -27,7 +27,7 @@ from clusterq.app.widgets.spans import Cell
 from clusterq.app.widgets.table import Column
 from clusterq.app.widgets.text_pane import TextPane
 from clusterq.app.wording import error_view, facts
-from clusterq.base.errors import BadInput, ClusterqError
+from clusterq.base.errors import ClusterqError
 from clusterq.base.files import write_atomically
 from clusterq.base.findings import Finding, errors_in
 from clusterq.base.threads import start_thread
@@ -152,20 +152,10 @@ class StagesScreen(MainScreen):
             self.app.push_screen(Notice(f"The script of stage {item.stage.name}", script))
 
     async def action_save(self) -> None:
-        may_replace = {self._file}
+        def saved(file: str) -> None:
+            self._file, self._untouched = file, self._text
 
-        async def save(typed: str) -> None:
-            text, path = self._text, Path(os.path.expanduser(typed.strip()))
-            if not path.name:
-                raise BadInput("The plan needs a file's name.", "Give one, such as chain.toml.")
-            if typed not in may_replace and await in_thread(path.exists):
-                may_replace.add(typed)
-                raise BadInput(f"{path} exists.", "Press Enter again to replace it.")
-            await in_thread(partial(self._write, path))
-            self._file, self._untouched = typed, text
-            self.app.notify(f"Saved {path}")
-
-        await self.ask("Save as", "Tokens are left out.", save, value=self._file or "chain.toml")
+        await ask_where_to_save(self, self._file, self._write, saved)
 
     def action_back(self) -> None:
         if self.is_active:

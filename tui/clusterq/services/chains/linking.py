@@ -184,7 +184,8 @@ class _Inputs:
             return
         # An earlier job may as well name out/adapter as something that it reads from the hub.
         is_path = is_local(value) or any(maker.plainly_writes(path) for maker in unfinished)
-        is_path = is_path or ("/" in value and os.path.isdir(Path(path).parent))
+        is_read_from_hub = any(maker.base_model == value for maker in unfinished)
+        is_path = is_path or ("/" in value and os.path.isdir(Path(path).parent) and not is_read_from_hub)
         if not is_path or not (may_write_it or is_mentioned):
             return
         self.awaited.append(path)

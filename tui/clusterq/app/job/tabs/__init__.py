@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from clusterq.app.key_spec import KeySpec
-from clusterq.runs.chain_links import is_in_chain
 from clusterq.runs.tracking import TrackedJob
 
 
@@ -20,6 +19,8 @@ class TabSpec(NamedTuple):
     own_keys: Mapping[str, KeySpec] = {}
     # For a screen that has no room for every tab's name.
     short_title: str = ""
+    # A further test of whether the line of tabs lists it, which may read the disk. Its key works regardless.
+    is_found: Callable[[TrackedJob], bool] | None = None
 
 
 def is_quantization(tracked: TrackedJob) -> bool:
@@ -43,6 +44,8 @@ def has_plan(tracked: TrackedJob) -> bool:
 
 
 def _is_in_chain(tracked: TrackedJob) -> bool:
+    from clusterq.runs.chain_links import is_in_chain
+
     return tracked.run is not None and is_in_chain(tracked.run)
 
 
@@ -109,7 +112,13 @@ _ROWS = (
     TabSpec(
         "why", "job.why", KeySpec("d", "why", "Diagnose why the job waits or failed"), own_keys=_WHY_KEYS
     ),
-    TabSpec("chain", "job.chain", KeySpec("K", "", "Show the job's chain"), _is_in_chain, _CHAIN_KEYS),
+    TabSpec(
+        "chain",
+        "job.chain",
+        KeySpec("K", "", "Show the job's chain"),
+        own_keys=_CHAIN_KEYS,
+        is_found=_is_in_chain,
+    ),
     TabSpec("details", "job.details", KeySpec("i", "details", "Show all that Slurm says of the job")),
     TabSpec("script", "tab.script", KeySpec("b", "", "Show the batch script")),
     TabSpec(
