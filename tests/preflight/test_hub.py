@@ -172,3 +172,8 @@ def test_a_hub_that_never_answers_is_a_warning(hub):
             "--model=org/open", env={"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}, timeout=60
         )
     assert "warning: The hub" in said
+
+
+def test_the_commit_stays_pinned_once_the_cluster_has_sized_the_job(hub, sandbox):
+    plan = clusterq_json("submit", "--dry-run", "--model=org/open", "--dataset=builtin")["plan"]
+    assert plan["quantize"].get("revision") == COMMIT

@@ -223,7 +223,7 @@ class Planner:
             return Checked(draft, findings)
         if self.cluster:
             needs = needs.at_site(self.cluster, self.profile.gpu_memory_gib)
-            sized = self.draft(values, needs)
+            sized = with_values(self.draft(values, needs), pins)
             if sized.plan != draft.plan:
                 # The model raised the time or the memory, so the cluster is asked about those.
                 findings = [finding for finding in findings if finding not in about_cluster]
