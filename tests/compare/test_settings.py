@@ -60,10 +60,21 @@ def test_plan_keys_have_short_names_unless_an_argument_has_taken_one():
 
     assert params_of(plan(5, "a"), plan(6, "b"))[0] == {
         "image": "5",
-        "time": "5:00",
+        "time_limit": "5:00",
         "runtime.image": "a",
         "NCCL_DEBUG": "a",
     }
+
+
+def test_a_default_is_shown_only_beside_a_value_that_was_given():
+    def run(job_id, memory, *defaulted):
+        return ended_run(
+            job_id, {"command": ["t.py"], "resources": {"mem": memory}}, defaulted=list(defaulted)
+        )
+
+    small, large, chosen = run(1, "1G", "resources.mem"), run(2, "2G", "resources.mem"), run(3, "3G")
+    assert [run.params for run in compared(small, large).runs] == [{}, {}]
+    assert [run.params for run in compared(small, chosen).runs] == [{"mem": "1G"}, {"mem": "3G"}]
 
 
 def test_secrets_are_hidden_and_short_words_are_not():

@@ -64,7 +64,11 @@ def compare(
         raise BadInput(f"--csv does not go with {'--json' if as_json else '--diff'}.", "Give one of them.")
     members = find_members(references)
     if diff:
-        _print_diffs(members.jobs, as_json=as_json)
+        jobs = members.jobs
+        if len(references) == 1:
+            # The code of a sweep changes with its reruns.
+            jobs = sorted(jobs, key=lambda tracked: tracked.run.created if tracked.run else 0)
+        _print_diffs(jobs, as_json=as_json)
         return
     comparer = Comparer()
     comparison = comparer.compare(members, may_fork=True)

@@ -15,7 +15,7 @@ from clusterq.telemetry.goals import Goal, best_of
 Kind = Literal["job", "state", "text", "param", "last", "best", "step", "time", "gpu_hours"]
 Value = float | str | None
 
-_FIXED_KEYS = ("job_id", "name", "state", "measured_on", "step", "seconds", "gpu_hours")
+_FIXED_KEYS = ("job", "job_id", "name", "state", "time", "measured_on", "step", "seconds", "gpu_hours")
 _OTHER_NAMES = {
     "job": "job_id",
     "id": "job_id",

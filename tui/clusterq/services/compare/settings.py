@@ -29,11 +29,15 @@ _NO_SETTINGS = re.compile(
     r"name|description|resources\.(?:dependency|array|output|error|mail_\w+|nodes|gpus_per_node|partition)|\w+\.export_dir"
 )
 _DIRECTIVES_OF_NO_SETTING = ("job_name", "J", "output", "o", "error", "e", "dependency", "array")
-# A default that follows from other keys only repeats their difference.
 _TELLING_DEFAULTS = re.compile(r"resources\.gpu_type|runtime\..*|quantize\..*")
+_TITLES = {"resources.time": "time_limit"}
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _PASSWORD = re.compile(r"(?i)pass(?:w(?:or)?d|phrase)|secret|api_?key|credential")
 _SHORTEST_KEY = 12
+
+
+class _Derived(str):
+    """A default that follows from other keys. It only repeats their difference, unless another run states it."""
 
 
 class _Settings(NamedTuple):
@@ -74,8 +78,7 @@ def differences(jobs: Sequence[TrackedJob], first_attempts: Mapping[Path, Run]) 
         of_runs: list[dict[str, str] | None] = [getattr(one, source) for one in settings]
         known = [values for values in of_runs if values is not None]
         for name in dict.fromkeys(name for values in known for name in values):
-            distinct = {_canonical(values.get(name)) for values in known}
-            differs = len(distinct - {None} if source == "slurm" else distinct) > 1
+            differs = _differ([values.get(name) for values in known], may_be_unknown=source == "slurm")
             # A run outside the sweep may have the same setting as a flag.
             is_parameter = source == "swept" or (changed is None and name in parameters)
             if is_parameter or (differs and (changed is None or (source, name) in changed)):
@@ -87,8 +90,15 @@ def differences(jobs: Sequence[TrackedJob], first_attempts: Mapping[Path, Run]) 
     for title, cells in _titled(columns).items():
         for of_run, cell in zip(shown, cells, strict=True):
             if cell is not None:
-                of_run[title] = _without_secret(title, cell)
+                of_run[title] = _without_secret(title, str(cell))
     return shown
+
+
+def _differ(values: list[str | None], *, may_be_unknown: bool) -> bool:
+    given = [value for value in values if value is not None]
+    if all(isinstance(value, _Derived) for value in given):
+        return False
+    return len(set(map(_canonical, given if may_be_unknown else values))) > 1
 
 
 def _changed_in_sweep(jobs: Sequence[TrackedJob], first_attempts: Mapping[Path, Run]) -> set[_Key]:
@@ -163,8 +173,8 @@ def _of_run(run: Run, job_id: str) -> _Settings:
         plan = {}
         for key, value in _dotted(values):
             is_derived = key in defaulted and not _TELLING_DEFAULTS.fullmatch(key)
-            if not is_derived and not _NO_SETTINGS.fullmatch(key):
-                plan[key] = value
+            if not _NO_SETTINGS.fullmatch(key):
+                plan[key] = _Derived(value) if is_derived else value
         return settings._replace(plan=plan)
     return settings
 
@@ -190,7 +200,7 @@ def _titled(columns: dict[_Key, list[str | None]]) -> dict[str, list[str | None]
     last_words = Counter(name.rpartition(".")[2] for source, name in columns if source == "plan")
     titled: dict[str, list[str | None]] = {}
     for (source, name), cells in columns.items():
-        title = name.rpartition(".")[2] if source == "plan" else name
+        title = _TITLES.get(name, name.rpartition(".")[2]) if source == "plan" else name
         if source == "plan" and last_words[title] > 1:
             title = name
         twin = next((other for other in titled if other.replace("-", "_") == title), None)
