@@ -232,3 +232,10 @@ def test_a_stored_record_opens_and_a_damaged_one_counts_as_none(tmp_path):
     for damaged in ("", text[:50], "[]", *map(json.dumps, wrong)):
         (folder / "code.json").write_text(damaged)
         assert read_code(folder) is None
+
+
+def test_a_slow_disk_gets_the_same_copy_from_threads(freeze, project, monkeypatch):
+    files = {f"pkg{number % 3}/m{number}.py": str(number) for number in range(60)}
+    monkeypatch.setattr(copying, "_SLOW_FILE_SECONDS", 0)
+    job = freeze(repository(project, files), "true")
+    assert {name: (job.record.folder / name).read_text() for name in job.copied} == files

@@ -81,7 +81,7 @@ def test_a_checkout_that_removes_the_files_changes_nothing(freeze, project):
     assert [job.run() for job in jobs] == [["old"] * count for count in (4, 3, 3, 6, 1)]
 
 
-def test_a_changed_script_sees_what_it_would_see_without_the_copy(freeze, project):
+def test_a_changed_script_sees_what_it_would_see_without_the_copy(freeze, project, monkeypatch):
     script = """\
 import inspect, json, multiprocessing, os, pickle, shutil, sys
 def work():
@@ -97,6 +97,7 @@ if __name__ == "__main__":
     open("old.missing")
 """
     repository(project, {"scripts/a.py": script})
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     plain = subprocess.run([sys.executable, "scripts/a.py", "x"], cwd=project, capture_output=True, text=True)
     job = freeze(project, "python", "scripts/a.py", "x")
     edit_all(project)

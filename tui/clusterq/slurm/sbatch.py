@@ -21,6 +21,9 @@ def isolated_environ() -> dict[str, str]:
     for name, value in os.environ.items():
         if name in _HOW_TO_CONNECT or not name.startswith(("SBATCH_", "SLURM_", "SRUN_")):
             environ[name] = value
+    if environ.get("BASH_ENV", "").startswith("$CLUSTERQ_CODE/"):
+        environ["BASH_ENV"] = environ.get("CLUSTERQ_CODE_BASH_ENV", "")
+    environ = {name: value for name, value in environ.items() if not name.startswith("CLUSTERQ_CODE")}
     # A chain of jobs that submit their successors would gather one such entry from each.
     return _without_folders(environ, (*_AGENT_FOLDERS, _FROZEN_CODE_FOLDER))
 

@@ -3,6 +3,8 @@
 import hashlib
 import os
 import stat
+import statistics
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,8 +21,10 @@ _LARGEST_BINARY = _MIB
 _MOST_DATA = 100 * _MIB
 LARGE = "large"
 SECRET = "may hold a secret"
-# On NFS, making a file is mostly waiting for the server.
-_THREADS = 8
+# On NFS, making a file is mostly waiting for the server. On a local disk, threads only get in one another's way.
+_THREADS = 16
+_FILES_TIMED = 15
+_SLOW_FILE_SECONDS = 0.0005
 _ROUNDS = 4
 
 
@@ -108,18 +112,11 @@ def copy(entries: list[Entry], tree: Tree) -> list[Entry]:
 
     Code that changed meanwhile is copied again, so that a save or a checkout is in the copy whole or not at all.
     """
-    for folder in sorted({os.path.dirname(entry.target) for entry in entries}):
+    for folder in sorted({entry.target.rpartition("/")[0] for entry in entries}):
         os.makedirs(folder, mode=0o700, exist_ok=True)
     waiting = entries
     for _ in range(_ROUNDS):
-        # A folder takes one new file at a time, so each thread gets a stretch of neighbours.
-        size = len(waiting) // _THREADS + 1
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(
-                pool.map(
-                    _copy_each, [waiting[start : start + size] for start in range(0, len(waiting), size)]
-                )
-            )
+        _copy_all(waiting)
         waiting = [entry for entry in entries if entry.checksum and _has_changed(entry)]
         if not waiting:
             break
@@ -136,6 +133,21 @@ def copy(entries: list[Entry], tree: Tree) -> list[Entry]:
         if not entry.checksum and os.path.exists(entry.source):
             tree.left_out.setdefault(entry.path, SECRET if entry.holds_secret else "unreadable")
     return [entry for entry in entries if entry.checksum]
+
+
+def _copy_all(entries: list[Entry]) -> None:
+    first, rest, seconds = entries[:_FILES_TIMED], entries[_FILES_TIMED:], []
+    for entry in first:
+        started = time.perf_counter()
+        _copy_each([entry])
+        seconds.append(time.perf_counter() - started)
+    if not rest or statistics.median(seconds) < _SLOW_FILE_SECONDS:
+        _copy_each(rest)
+        return
+    # A folder takes one new file at a time, so each thread gets a stretch of neighbours.
+    size = len(rest) // _THREADS + 1
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(_copy_each, [rest[start : start + size] for start in range(0, len(rest), size)]))
 
 
 def _copy_each(entries: Sequence[Entry]) -> None:
@@ -159,9 +171,10 @@ def write_copy(target: str, content: bytes, status: os.stat_result) -> None:
     """Write a private, read-only file. Its time is the original's, by which a job sees that the two are alike."""
     mode = 0o400 | (status.st_mode & 0o100)
     try:
-        with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)
-            file.flush()
+        with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb", buffering=0) as file:
+            written = 0
+            while written < len(content):
+                written += file.write(content[written:])
             os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
     except OSError as error:
         # A failed write does not name its file.

@@ -54,8 +54,8 @@ _OUTPUT_WORD = re.compile(
 
 
 def suffix_of(path: str) -> str:
-    name = path[path.rfind("/") + 1 :]
-    return name[name.rfind(".") :].lower() if "." in name else ""
+    suffix = path[path.rfind(".") :]
+    return suffix.lower() if suffix.startswith(".") and "/" not in suffix else ""
 
 
 def is_code(path: str) -> bool:

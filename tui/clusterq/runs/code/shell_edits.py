@@ -80,7 +80,13 @@ def _source_edits(code: Code) -> Iterator[Edit]:
         file = node.child_by_field_name("argument")
         if not file or file.type == "process_substitution" or node.has_error:
             continue
-        if not code.text(file).startswith("-") and not _ENVIRONMENT_SCRIPT.search(code.text(file)):
+        # The grammar ends a word at a backquote.
+        is_whole = code.source.text[file.end_byte : file.end_byte + 1] in " \t\n;&|)"
+        if (
+            is_whole
+            and not code.text(file).startswith("-")
+            and not _ENVIRONMENT_SCRIPT.search(code.text(file))
+        ):
             yield file.start_byte, file.start_byte, f'"$(bash -p "{_TOOLS}/find-script.sh" '
             yield file.end_byte, file.end_byte, ')"'
 

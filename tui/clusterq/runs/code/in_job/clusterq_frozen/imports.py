@@ -40,7 +40,7 @@ def install(files: FrozenFiles) -> None:
 def _command_line() -> "list[str]":
     with open("/proc/self/cmdline", "rb") as file:
         words = os.fsdecode(file.read()).split("\0")[1:]
-    return [word for word in words if not word.startswith("-")]
+    return [word for word in words if word in ("-m", "-c") or not word.startswith("-")]
 
 
 def _read_modules_from_the_copy(files: FrozenFiles) -> None:

@@ -63,7 +63,7 @@ class _Open(_StandIn):
             pass
         elif mode.strip("rbtU"):
             self._files.note_write(path)
-        elif len(arguments) < 8 and not options.get("opener"):
+        elif len(arguments) < 8 and _is_plain(options.get("opener")):
             copy = self._files.changed_at(path)
             if copy:
                 self._files.note_read(path)
@@ -107,6 +107,11 @@ class _Change(_StandIn):
         for path, folder in zip(arguments, folders):
             self._files.note_write(_in_folder(path, folder))
         return self.__wrapped__(*arguments, **options)
+
+
+def _is_plain(opener: "Any") -> bool:
+    """Tell whether a file is opened by its path alone. Before 3.10, pathlib does that with an opener of its own."""
+    return opener is None or getattr(opener, "__module__", "") == "pathlib"
 
 
 def _text_of(path: "Any") -> str:
