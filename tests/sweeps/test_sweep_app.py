@@ -41,7 +41,11 @@ async def test_a_sweep_is_made_in_the_form_and_one_key_reruns_its_failures(sandb
         (row,) = [row for row in user.app.queue.value.rows if row.group]
         assert [task.tracked.run for task in row.tasks] == runs_of(row.group)
 
-        await user.press("z", "e")
+        await user.press("z")
+        await user.stops_seeing("lr=1e-3")
+        await user.press("z")
+        await user.sees("lr=1e-3")
+        await user.press("e")
         await user.sees(f"sweep {row.group} again", "lr=1e-4,3e-4,1e-3", "{lr}")
 
     assert sum(job["group"] is not None for job in clusterq_json("jobs")) == 5

@@ -67,7 +67,8 @@ def test_a_sweep_runs_as_one_array_and_its_failed_runs_run_again(sandbox):
     Path("mended").touch()
     one = clusterq_json("resubmit", jobs[3]["job_id"], "--follow")
     assert (one["group"], one["params"]) == (group, jobs[3]["params"])
-    rest = clusterq_json("resubmit", group, "--follow")
+    Path("train.py").write_text("raise SystemExit(1)")
+    rest = clusterq_json("resubmit", group, "--same-code", "--follow")
     assert (rest["group"], [job["params"] for job in rest["jobs"]]) == (group, [jobs[2]["params"]])
     listed = clusterq_json("jobs", "train")
     assert [job["job_id"] for job in listed] == [job["job_id"] for job in (*jobs[:2], *rest["jobs"], one)]

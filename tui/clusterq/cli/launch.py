@@ -46,6 +46,8 @@ def launch_plan(
         else:
             run, told = replacement.submit(planner, checked, force=options.force)
         print_findings(told)
+        if planner.earlier and planner.earlier.group and not run.group:
+            say(f"A parameter has changed, so this job is no run of the sweep {planner.earlier.group}.")
         say(checked.summary)
         return run
 

@@ -21,6 +21,7 @@ def resubmit_sweep(
     *,
     only_failed: bool,
     replaces: bool,
+    same_code: bool,
 ) -> None:
     """Rerun some of a sweep's runs in their group or, given other values, start a new sweep from its plan."""
     from clusterq.plan.merge import stack
@@ -30,7 +31,7 @@ def resubmit_sweep(
     from clusterq.services.arguments import with_changes
     from clusterq.services.jobs import tasks_in_words
     from clusterq.services.planning import Planner
-    from clusterq.services.sweeps.rerun import check_rerun
+    from clusterq.services.sweeps.rerun import check_rerun, code_of
     from clusterq.services.sweeps.stored_plan import plan_path_of
 
     assert parts[0].run
@@ -38,11 +39,19 @@ def resubmit_sweep(
     if SWEEP in flags:
         values, notes = with_changes(stack(read_values(plan_path_of(group)), flags), arguments)
         print_findings(notes)
-        launch_plan(Planner(load_profile(site)), values, options)
+        snapshot = code_of([part.run for part in parts if part.run]) if same_code else None
+        launch_plan(Planner(load_profile(site), snapshot=snapshot), values, options)
         return
     thorough = options.force or options.dry_run
     rerun = check_rerun(
-        parts, flags, site, arguments, only_failed=only_failed, replaces=replaces, thorough=thorough
+        parts,
+        flags,
+        site,
+        arguments,
+        only_failed=only_failed,
+        replaces=replaces,
+        same_code=same_code,
+        thorough=thorough,
     )
     if rerun:
         launch_sweep(rerun.checked, rerun.submit, options)

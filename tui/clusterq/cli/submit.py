@@ -155,7 +155,16 @@ def resubmit(
     is_whole_sweep = bool(group_meant(job, parts))
     if is_whole_sweep or (run.group and (parts[1:] or only_failed)):
         only_failed = is_whole_sweep if only_failed is None else only_failed
-        resubmit_sweep(parts, flags, changes, site, options, only_failed=only_failed, replaces=replace)
+        resubmit_sweep(
+            parts,
+            flags,
+            changes,
+            site,
+            options,
+            only_failed=only_failed,
+            replaces=replace,
+            same_code=same_code,
+        )
         return
     job_id = failed_tasks(parts) if only_failed else id_meant(job, tracked)
     replacement = Replacement.of(run, job_id) if replace else None

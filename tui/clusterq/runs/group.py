@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_json, write_json
 from clusterq.runs.record import Run
-from clusterq.runs.store import default_runs_dir
+from clusterq.runs.store import default_runs_dir, folder_of, load_entry
 from clusterq_ptq.spec import run_files
 
 # A group's folder is named STAMP-ID, and its id NAME-TAG. The folders of its runs hold `-TAG.`.
@@ -87,7 +87,7 @@ def find_group(reference: str) -> Group | None:
         return Group.load(Path(reference).absolute())
     if not _GROUP_ID.fullmatch(reference):
         return None
-    for folder in _folders_with(reference):
+    for folder in map(folder_of, _entries_with(reference)):
         if id_of_folder(folder) == reference and os.path.lexists(folder / run_files.GROUP):
             return Group.load(folder)
     return None
@@ -96,11 +96,11 @@ def find_group(reference: str) -> Group | None:
 def attempts_of(group_id: str) -> list[Run]:
     """Return every run of the group, with the attempts that were rerun, by position and then from old to new."""
     runs = []
-    for folder in _folders_with(f"-{tag_of(group_id)}."):
-        # An array's own folder has no record, and one damaged run must not hide the others.
+    for entry in _entries_with(f"-{tag_of(group_id)}."):
+        # One damaged run must not hide the others.
         with suppress(ClusterqError):
-            run = Run.load(folder)
-            if run.group == group_id:
+            run = load_entry(entry)
+            if run and run.group == group_id:
                 runs.append(run)
     return sorted(runs, key=lambda run: (run.position, run.created))
 
@@ -110,14 +110,9 @@ def runs_of(group_id: str) -> list[Run]:
     return list({run.position: run for run in attempts_of(group_id)}.values())
 
 
-def _folders_with(text: str) -> list[Path]:
-    """Return the folders of the index with this text in their names, where they really are."""
+def _entries_with(text: str) -> list[os.DirEntry[str]]:
+    """Return the entries of the index with this text in their names."""
     try:
-        entries = [entry for entry in os.scandir(default_runs_dir()) if text in entry.name]
+        return [entry for entry in os.scandir(default_runs_dir()) if text in entry.name]
     except OSError:
         return []
-    folders = []
-    for entry in entries:
-        folder = Path(entry.path)
-        folders.append(folder.parent / folder.readlink() if entry.is_symlink() else folder)
-    return folders

@@ -164,5 +164,7 @@ class Run:
 
 
 def _is_a(value: object, kind: Any) -> bool:
+    if kind == dict[str, str] and isinstance(value, dict):
+        return all(isinstance(item, str) for item in value.values())
     in_json = {float: int | float, list[str]: list, dict[str, int]: dict, dict[str, str]: dict}
     return isinstance(value, in_json.get(kind, kind))

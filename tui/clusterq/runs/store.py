@@ -7,11 +7,15 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.folders import state_dir
-from clusterq.runs.record import Run, is_run_folder
+from clusterq.runs.record import Run
+from clusterq_ptq.spec import run_files
+
+_RUNS_KEPT_IN_MEMORY = 20_000
 
 
 def default_runs_dir() -> Path:
@@ -97,14 +101,31 @@ def iter_runs(
             return
         if label not in entry.name:
             continue
-        folder = Path(entry.path)
-        folder = folder.parent / folder.readlink() if entry.is_symlink() else folder
-        # Without run.json it is being made at this moment, or was purged from scratch.
-        if is_run_folder(folder):
-            try:
-                run = Run.load(folder)
-            except ClusterqError as error:
-                on_damaged(error)
-                continue
-            if name in (None, run.name):
-                yield run
+        try:
+            run = load_entry(entry)
+        except ClusterqError as error:
+            on_damaged(error)
+            continue
+        if run and name in (None, run.name):
+            yield run
+
+
+def folder_of(entry: os.DirEntry[str]) -> Path:
+    """Return where an entry of the index really is."""
+    folder = Path(entry.path)
+    return folder.parent / folder.readlink() if entry.is_symlink() else folder
+
+
+def load_entry(entry: os.DirEntry[str]) -> Run | None:
+    """Return the run of an entry of the index. The app lists thousands again and again, and reads only new files."""
+    try:
+        status = os.lstat(f"{entry.path}/{run_files.RUN}")
+    except OSError:
+        # Without run.json it is no run, is being made at this moment, or was purged from scratch.
+        return None
+    return _load(folder_of(entry), (status.st_ino, status.st_ctime_ns, status.st_size))
+
+
+@lru_cache(_RUNS_KEPT_IN_MEMORY)
+def _load(folder: Path, _version: tuple[int, int, int]) -> Run:
+    return Run.load(folder)

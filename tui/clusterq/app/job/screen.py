@@ -14,6 +14,7 @@ from clusterq.app.job.tab_strip import TabStrip
 from clusterq.app.job.tabs import TABS, TabSpec, default_tab
 from clusterq.app.keys import binding, bindings
 from clusterq.app.widgets.bars import Bar
+from clusterq.base.text import params_in_words
 from clusterq.runs.tracking import TrackedJob
 from clusterq.slurm.cluster import Cluster
 
@@ -152,10 +153,12 @@ class JobScreen(TabHost):
 
     def _draw_header(self) -> None:
         job, now = self._tracked.job, self.app.sources.now()
+        run = self._tracked.run
         left = [
             (f" Job {job.id}  ", "bold"),
             wording.state_span(job),
             (f"  {job.name}  ", ""),
+            (f"{params_in_words(run.params)}  " if run and run.params else "", "cyan"),
             (wording.where_or_why(job, now), "dim"),
         ]
         has_failed = job.has_ended and job.state not in ("COMPLETED", "CANCELLED")

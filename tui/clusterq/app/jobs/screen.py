@@ -109,7 +109,8 @@ class JobsScreen(JobActionsScreen):
     def _place_panes(self) -> None:
         """On a short screen, the panes take only room that the list does not need, unless the user asks."""
         height, queue = self.app.size.height, self.app.queue.value
-        has_room = height >= TALL or len(queue.rows if queue else ()) <= height // 2
+        lines = max(len(queue.rows if queue else ()), len(self.list.rows))
+        has_room = height >= TALL or lines <= height // 2
         self.set_class(has_room == self._is_flipped, "-list-only")
 
     def _show_title(self) -> None:
@@ -258,6 +259,7 @@ class JobsScreen(JobActionsScreen):
             self.list.move_to(self.list.index_of(array) or 0)
             self._unfolded ^= {array}
             self._arrange()
+            self._place_panes()
 
     def _failed_here(self) -> list[TrackedJob]:
         """Return the runs or tasks that did not complete, of the sweep or array that the cursor is on or in."""

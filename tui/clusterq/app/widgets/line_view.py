@@ -15,6 +15,11 @@ class LineView(ScrollView):
     def set_line_count(self, count: int) -> None:
         """With `overflow-y: scroll` the scrollbar's column is always there, which spares laying out the screen."""
         if self.styles.overflow_y == "scroll":
+            before = self.virtual_size.height
+            # Only a short list that is as tall as its lines changes the layout.
+            is_fitted = self.styles.height is not None and self.styles.height.is_auto
+            if is_fitted and before != count and min(before, count) < self.app.size.height:
+                self.refresh(layout=True)
             self.set_reactive(ScrollView.virtual_size, Size(0, count))
             self.vertical_scrollbar.window_virtual_size = count
         else:

@@ -14,6 +14,7 @@ from clusterq.plan.sweep.expansion import MAX_RUNNING, RUN, Combination, label_o
 from clusterq.plan.sweep.outputs import check_outputs, move_apart
 from clusterq.plan.sweep.placeholders import filled
 from clusterq.runs.changes_in_slurm import record_changes
+from clusterq.runs.code.record import read_code
 from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.group import Member, find_group
 from clusterq.runs.lookup import require_known_state, track_group
@@ -30,6 +31,7 @@ from clusterq.services.sweeps.membership import changed_parameter
 from clusterq.services.sweeps.submitting import submit_sweep
 from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.requests import read_records
+from clusterq_ptq.spec import run_files
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ def check_rerun(
     *,
     only_failed: bool,
     replaces: bool = False,
+    same_code: bool = False,
     thorough: bool = False,
 ) -> SweepRerun | None:
     """Plan and check the rerun of these runs of one sweep. Return None if there is nothing to run again."""
@@ -88,10 +91,29 @@ def check_rerun(
             Finding("second-copy", "warning", message, "With --replace, the new runs take their places.")
         )
     blank = CheckedSweep([], len(planned), plan_keys, limit, waits_for=tuple(_on_nodes(replaced)))
-    blank = _within_limit(blank, [item for item in latest if not item.job.has_ended and item not in replaced])
+    others = [item for item in latest if not item.job.has_ended and item not in replaced]
+    within_limit = _within_limit(blank, others)
+    if within_limit.waits_for != blank.waits_for:
+        message = (
+            f"To keep to the limit, they start after the {counted(len(others), 'run')} still in the queue."
+        )
+        findings.append(Finding("sweep", "note", message))
+    snapshot = code_of([item.run for item in old if item.run]) if same_code else None
+    checked = check_runs(planned, partial(planner.check_run, thorough=thorough), within_limit, findings)
+    return SweepRerun(planner.with_room_checked(checked), replaced, snapshot)
 
-    check = partial(planner.check_run, thorough=thorough)
-    return SweepRerun(planner.with_room_checked(check_runs(planned, check, blank, findings)), replaced)
+
+def code_of(runs: list[Run]) -> Snapshot:
+    """Return the frozen code that these runs have in common, or raise BadInput."""
+    copies = {(run.folder / run_files.CODE).resolve(): run for run in runs}
+    records = [read_code(run.folder) for run in copies.values()]
+    if len({record and record.digest for record in records}) > 1:
+        first, last = runs[0].job_id, list(copies.values())[-1].job_id
+        raise BadInput(
+            f"These runs did not all have the same code: job {first} and job {last} have copies of their own.",
+            "Name those of one submit, as in 12_[3-5], or leave out --same-code.",
+        )
+    return Snapshot.of_run(runs[0].folder, runs[0].job_id or "")
 
 
 def _plan_again(
@@ -148,8 +170,10 @@ def _within_limit(sweep: CheckedSweep, active: list[TrackedJob]) -> CheckedSweep
     """Count the sweep's other runs against its limit: take the places that they leave, or else go after them."""
     if not sweep.max_running or not active:
         return sweep
-    if len(active) < sweep.max_running:
-        return replace(sweep, max_running=sweep.max_running - len(active))
+    free = sweep.max_running - len(active)
+    # An array keeps its limit to its end, so a few free places would hold many runs back for long.
+    if free >= min(sweep.size, sweep.max_running / 2):
+        return replace(sweep, max_running=free)
     arrays = dict.fromkeys(item.job.parent_id for item in active)
     return replace(sweep, waits_for=(*sweep.waits_for, *arrays))
 
