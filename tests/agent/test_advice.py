@@ -83,9 +83,9 @@ def test_an_array_is_sized_for_its_largest_task(tmp_path):
         assert advised(tracked) == expected
 
 
-def test_a_script_gets_flags_for_submit(tmp_path):
+def test_a_script_gets_flags_for_resubmit(tmp_path):
     tracked = ended(tmp_path)
     (tmp_path / "plan.toml").unlink()
     (tmp_path / "job.sbatch").write_text("#!/bin/bash\n#SBATCH -N2 --mem=240G -c24\nsrun -c24 train\n")
     line = advice_line(tracked, advice_for(tracked, efficiency_of(tracked)))
-    assert line == "clusterq submit /project/job.sh --time=01:30:00 --mem=51G"
+    assert line == "clusterq resubmit 7 --time=01:30:00 --mem=51G"

@@ -160,7 +160,8 @@ async def test_editing_a_script_job_opens_no_other_plan_and_a_second_copy_is_nam
         await user.press("e")
         await user.sees(f"job {old} again")
         await user.press("3", "j", "j", "e")
-        await user.is_told("submitted unchanged")
+        await user.sees("Resubmit job", "sbatch options")
+        await user.press("escape")
         assert user.app.current_mode == "jobs"
         await user.press("2", "s")
         await user.sees("Submit long?", f"Job {old} is still running, and this is a second copy", "Runs in")

@@ -68,7 +68,7 @@ def test_the_log_of_a_job_that_clusterq_did_not_submit(sandbox):
     )
     assert sorted(clusterq("logs", "-f", job_id).stdout.split()) == ["err", "out"]
     assert clusterq("logs", "--stderr", job_id).stdout == "err\n"
-    assert "not submitted by clusterq" in clusterq("resubmit", job_id, status=2).stderr
+    assert "%x-%6j.txt" in clusterq("resubmit", job_id, "--dry-run").stderr
 
 
 def test_an_unknown_job_is_bad_input(sandbox):

@@ -326,3 +326,16 @@ def test_a_sweep_over_max_submit_jobs_is_refused_whole(accounted):
     assert "(MaxSubmitJobsPU)" in clusterq("submit", *sweep, status=1).stderr
     assert "Each of its 4 runs counts" in clusterq("submit", "--force", *sweep, status=1).stderr
     assert slurm("squeue", "--noheader") == before
+
+
+def test_a_job_of_plain_sbatch_is_resubmitted_from_accounting(accounted, own_sandbox, tmp_path):
+    reconfigure(own_sandbox, "AccountingStoreFlags=job_script\n")
+    script = tmp_path / "by-hand.sh"
+    script.write_text('#!/bin/bash\necho "$LR $*"\n')
+    options = ["-J", "my job", "-A", "speech", "--export=ALL,LR=3", "-o", "%j.txt"]
+    old = slurm("sbatch", "--parsable", *options, script.name, "x", "-t", "9")
+    wait_until(lambda: old not in slurm("squeue", "--states=all"), 300)
+    script.unlink()
+    new = clusterq_json("resubmit", old, "--follow")["job_id"]
+    assert (tmp_path / f"{new}.txt").read_text() == "3 x -t 9\n"
+    wait_until(lambda: slurm("sacct", "-nPX", "-j", new, "-o", "JobName,Account") == "my job|speech")

@@ -122,6 +122,12 @@ class ClusterqApp(BaseApp):
     async def open_rerun(self, rerun: "Rerun", changes: dict[str, Any], *, submit: bool = False) -> None:
         from clusterq.app.launch.rerun import start_rerun
 
+        if rerun.run.workload == "script":
+            from clusterq.app.job.script_dialog import resubmit_script
+
+            folder, replaces, same_code = str(rerun.run.folder), rerun.replaces, rerun.same_code
+            await resubmit_script(self, folder, rerun.job_id, changes, replaces=replaces, same_code=same_code)
+            return
         # The plan is read before the mode changes, so that no other plan is ever shown in its place.
         start = await in_thread(partial(start_rerun, rerun, changes))
         launch = cast("LaunchScreen", await self.go_to("launch"))

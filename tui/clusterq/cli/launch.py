@@ -54,7 +54,7 @@ def launch_plan(
     shown: dict[str, Any] = {"script": "", "plan": None}
     if options.force or not checked.holds_credential:
         shown = {"script": checked.draft.script, "plan": checked.draft.plan.model_dump(exclude_none=True)}
-    _launch(checked.findings, checked.exit_status, shown, submit, options)
+    submit_or_show(checked.findings, checked.exit_status, shown, submit, options)
 
 
 def launch_script(path: Path, flags: dict[str, Any], profile: "Profile", options: SubmitOptions) -> None:
@@ -68,7 +68,7 @@ def launch_script(path: Path, flags: dict[str, Any], profile: "Profile", options
     if checked.options and (options.dry_run or "gpus" in flags.get("resources", {})):
         words = shlex.join(option.word for option in checked.options)
         say(f"On sbatch's command line, over the directives: {words}")
-    _launch(
+    submit_or_show(
         checked.findings,
         1 if errors_in(checked.findings) else 0,
         {"script": checked.shown},
@@ -77,7 +77,7 @@ def launch_script(path: Path, flags: dict[str, Any], profile: "Profile", options
     )
 
 
-def _launch(
+def submit_or_show(
     findings: list[Finding],
     status: int,
     shown: dict[str, Any],

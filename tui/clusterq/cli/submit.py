@@ -141,13 +141,14 @@ def resubmit(
     parts = find_and_record(job)
     tracked = parts[0]
     run = tracked.run
-    if run is None:
-        raise BadInput(
-            f"Job {job} was not submitted by clusterq, or its run directory is gone.",
-            "Turn its script into a plan with `clusterq import`.",
-        )
     options = SubmitOptions(dry_run, force, follow, json_output)
     flags = stack(flags, sweep_values(sweep, max_running))
+    if run is None or run.workload == "script":
+        from clusterq.cli.resubmit_script import resubmit_script
+
+        job_id = failed_tasks(parts) if only_failed else id_meant(job, tracked)
+        resubmit_script(tracked, job_id, flags, changes, site, options, replaces=replace, same_code=same_code)
+        return
     if sweep and replace:
         raise BadInput(
             "A new sweep replaces no job.", "Leave out --replace, and cancel the old job yourself."

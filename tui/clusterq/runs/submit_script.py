@@ -1,5 +1,6 @@
 """Submitting a hand-written script unchanged, and keeping it as a run."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.own_lines import sizes_of_logs
 from clusterq.runs.payload_copy import prepare_for_script
 from clusterq.runs.record import Run
+from clusterq.runs.script_call import ScriptCall
 from clusterq.runs.store import run_folder
 from clusterq.runs.submit import make_log_folders, submit_run
 from clusterq.runs.tracking import cluster_name
@@ -33,25 +35,30 @@ def require_trackable(script: Script) -> None:
 
 
 def submit_script(
-    path: Path,
+    call: ScriptCall,
     script: Script,
-    options: Sequence[str],
-    arguments: Sequence[str],
     runs_dir: Path | None,
     *,
-    agent: bool,
-    freeze: bool,
+    is_copy: bool = False,
+    sbatch_options: Sequence[str] = (),
     snapshot: Snapshot | None = None,
 ) -> Run:
     """Submit a user's own script, and return its run.
 
     sbatch gets the original's path, since scripts ask Slurm for it to find the files beside them.
+    With `is_copy`, it gets the run's own copy. `sbatch_options` concern this submit alone, and are not stored.
     """
     request, cluster = script.request, cluster_name()
-    name = request.value("job-name") or path.name
+    name = request.value("job-name") or Path(call.script).name
     environ = sbatch.environ_as_typed()
+    if os.path.realpath(environ.get("PWD", "")) != call.folder:
+        environ["PWD"] = call.folder
+    options = [*call.options, *sbatch_options]
+    if is_copy:
+        options.append(f"--job-name={name}")
     with run_folder(runs_dir, name) as folder:
         write_atomically(folder / run_files.SCRIPT, without_real_secrets(script.source.raw), private=True)
+        call.save(folder)
         run = Run(
             folder=folder,
             name=name,
@@ -59,7 +66,7 @@ def submit_script(
             cluster=cluster,
             user=current_user(),
             workload="script",
-            script=str(path.absolute()),
+            script=str(folder / run_files.SCRIPT) if is_copy else call.script,
             workdir=str(Path.cwd() / (request.value("chdir") or "")),
             stdout=request.value("output") or "",
             stderr=request.value("error") or "",
@@ -70,12 +77,14 @@ def submit_script(
         )
         if (request.value("open-mode") or "").lower().startswith("a"):
             run = replace(run, log_sizes=sizes_of_logs(run))
-        if agent:
+        if call.agent:
             environ |= prepare_for_script(folder, script.source.interpreter, environ)
-        environ |= freeze_for_script(run, script, arguments, environ, snapshot or Snapshot(), freeze=freeze)
+        environ |= freeze_for_script(
+            run, script, call.arguments, environ, snapshot or Snapshot(), freeze=bool(call.freeze)
+        )
         make_log_folders(run)
         run.save()
-    run = submit_run(run, [*options, run.script, *arguments], environ)
+    run = submit_run(run, [*options, run.script, *call.arguments], environ)
     return _record_submit_time(run)
 
 

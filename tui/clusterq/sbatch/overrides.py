@@ -6,6 +6,7 @@ from clusterq.base.errors import BadInput
 from clusterq.plan.storage import Values
 from clusterq.sbatch.importer.resources import KEYS
 from clusterq.sbatch.options import SBATCH, SlurmOption, Token
+from clusterq.sbatch.request import Request
 
 _NAMED_AFTER_OPTION = """
 account clusters constraint cpus-per-gpu error gpus gpus-per-node gpus-per-task gres job-name mem-per-cpu mem-per-gpu
@@ -25,6 +26,25 @@ def from_environment(environ: Mapping[str, str]) -> list[SlurmOption]:
     ]
 
 
+def in_scripts_words(flags: Values, request: Request) -> Values:
+    """Return the flags with their GPUs asked for as the script does. An option overrides only its own directive."""
+    resources = dict(flags.get("resources", {}))
+    if not resources.keys() & {"gpus_per_node", "gpu_type"} or "gpu_request" in resources:
+        return flags
+    written = request.value("gpus-per-node") or request.gres_gpus or ""
+    gpu_type, _, count = written.rpartition(":")
+    if count:
+        resources = {"gpus_per_node": count, "gpu_type": gpu_type} | resources
+    if request.gres_gpus and "gpus-per-node" not in request:
+        gpus = filter(None, ["gpu", resources.pop("gpu_type"), str(resources.pop("gpus_per_node"))])
+        others = [
+            item for item in (request.value("gres") or "").split(",") if "gpu" not in item.split(":")[0]
+        ]
+        gres = ",".join([":".join(gpus), *others])
+        resources["directives"] = [f"--gres={gres}", *resources.get("directives", [])]
+    return flags | {"resources": resources}
+
+
 def from_flags(flags: Values) -> list[SlurmOption]:
     """Return the options for the partial plan that clusterq's flags made. Only those that sbatch shares apply."""
     given = {key: value for key, value in flags.items() if not isinstance(value, dict)}
@@ -35,7 +55,7 @@ def from_flags(flags: Values) -> list[SlurmOption]:
     options = [SlurmOption(name, str(given.pop(key))) for name, key in KEYS.items() if key in given]
     if "resources.gpus_per_node" in given:
         parts = [given.pop("resources.gpu_type", None), given.pop("resources.gpus_per_node")]
-        count = ":".join(str(part) for part in parts if part is not None)
+        count = ":".join(str(part) for part in parts if part not in (None, ""))
         if given.get("resources.gpu_request") == "gres":
             del given["resources.gpu_request"]
             options.append(SlurmOption("gres", f"gpu:{count}"))

@@ -65,8 +65,6 @@ def advice_line(tracked: TrackedJob, advice: Remedy) -> str:
     """Return the command line that runs the job again with the advice."""
     assert tracked.run
     flags = [f"--{_FLAGS[key]}={value}" for key, value in advice.changes.items()]
-    if not tracked.run.plan_path.exists():
-        return shlex.join(["clusterq", "submit", tracked.run.script, *flags])
     named = tracked.whole_id if tracked.has_its_id else tracked.reference
     return shlex.join(["clusterq", "resubmit", named, *flags])
 

@@ -6,6 +6,7 @@ Then the jobs that wait for the old one are moved, since its end would start or 
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from clusterq.runs.amended_plan import amended_values
 from clusterq.runs.chain_links import own_terms
 from clusterq.runs.lookup import find_parts, require_known_state
 from clusterq.runs.record import Run, is_run_folder
-from clusterq.runs.tracking import TrackedJob
+from clusterq.runs.tracking import TrackedJob, cluster_name
 from clusterq.services.chains.handover import follower_ids, hand_over
 from clusterq.services.chains.linking import comes_after_itself
 from clusterq.services.job_control import record_change
@@ -98,15 +99,19 @@ class Replacement:
     def old_id(self) -> str:
         return self.parts[0].job.parent_id
 
-    def inherited_values(self) -> Values:
-        """Give the new job what the old one still waits for. Its plan may name jobs that were replaced since."""
+    def inherited_values(self, planned: str | None = None) -> Values:
+        """Give the new job what the old one still waits for. Its plan may name jobs that were replaced since.
+
+        A script has no plan, so its dependency is given as `planned`.
+        """
         parts = self._parts_among(self.named_tasks)
         if not parts or parts[0].job.state in ("CANCELLED", "UNKNOWN"):
             return {}
-        if not self._old_run.plan_path.exists():
-            return {}
-        resources = amended_values(self._old_run).get("resources", {})
-        planned = resources.get("dependency") or ""
+        old = self._old_run
+        if planned is None:
+            if not old or not old.plan_path.exists():
+                return {}
+            planned = amended_values(old).get("resources", {}).get("dependency") or ""
         if not planned and parts[0].job.state != "PENDING":
             return {}
         left = "singleton" if "singleton" in planned else ""
@@ -114,24 +119,32 @@ class Replacement:
         if own:
             for job in list_waiting(current_user()):
                 if job.id in own:
-                    left = str(own_terms(self._old_run, job.dependency))
+                    left = str(own_terms(old, job.dependency) if old else job.dependency)
         if left == planned:
             return {}
         return {"resources": {"dependency": left}}
 
     def submit(self, planner: "Planner", checked: "Checked", *, force: bool) -> tuple[Run, list[Finding]]:
-        """Return the new run, and what became of the other jobs."""
+        """Return the new run of a plan, and what became of the other jobs."""
         resources = checked.draft.plan.resources
-        tasks = self._replaced_tasks(resources.array or "")
-        self._require_no_successor()
-        needs_old = re.search(
-            rf"after(ok|corr)(:[\d_+]+)*:{self.old_id}(?![\d_])", resources.dependency or ""
-        )
-        if comes_after_itself(checked.draft.links, self._old_run):
+        if self._old_run and comes_after_itself(checked.draft.links, self._old_run):
             raise BadInput(
                 f"The new job would come after job {self.old_id}, and also take its place.",
                 "Leave out either --replace or that --after. Nothing was submitted.",
             )
+
+        def start(options: Sequence[str]) -> Run:
+            return planner.submit(checked, force=force, sbatch_options=options, replaces_earlier=True)
+
+        return self.submit_with(start, resources.dependency or "", resources.array or "")
+
+    def submit_with(
+        self, start: Callable[[Sequence[str]], Run], dependency: str, array: str
+    ) -> tuple[Run, list[Finding]]:
+        """Replace the job by one with this dependency and array. `start` submits that, with more options for sbatch."""
+        tasks = self._replaced_tasks(array)
+        self._require_no_successor()
+        needs_old = re.search(rf"after(ok|corr)(:[\d_+]+)*:{self.old_id}(?![\d_])", dependency)
         if needs_old and not self.parts[0].job.has_ended:
             raise BadInput(
                 f"The new job would wait for job {self.old_id} to succeed, and that job would be cancelled.",
@@ -140,17 +153,16 @@ class Replacement:
         same_name = _SameName([], set())
         if self.parts[0].has_its_id and not tasks:
             same_name = self._same_name()
-        options = self._options(resources.dependency or "", tasks, same_name)
-        run = planner.submit(checked, force=force, sbatch_options=options, replaces_earlier=True)
-        if not tasks:
+        run, old_run = start(self._options(dependency, tasks, same_name)), self._old_run
+        if old_run and not tasks:
             with suppress(ClusterqError):
-                write_json(self._old_run.folder / run_files.REPLACED_BY, {"run_dir": str(run.folder)})
-        findings = hand_over(self._old_run, run, replaces=True)
+                write_json(old_run.folder / run_files.REPLACED_BY, {"run_dir": str(run.folder)})
+        findings = hand_over(old_run, run, replaces=True) if old_run else []
         if not self.parts[0].has_its_id:
             return run, findings
         old = f"{self.old_id}_[{number_ranges(tasks)}]" if tasks else self.old_id
         try:
-            if run.cluster == self._old_run.cluster:
+            if run.cluster == (old_run.cluster if old_run else cluster_name()):
                 findings += self._move_dependents(run, tasks, same_name)
             findings += self._cancel(old, tasks)
         except ClusterqError as error:
@@ -160,16 +172,17 @@ class Replacement:
         return run, findings
 
     @property
-    def _old_run(self) -> Run:
-        run = self.parts[0].run
-        assert run
-        return run
+    def _old_run(self) -> Run | None:
+        """A job of plain sbatch has none."""
+        return self.parts[0].run
 
     def _require_no_successor(self) -> None:
         """Refuse to replace a job whose replacement still waits or runs.
 
         A remedy that is pasted twice would start two copies, and only the first has the jobs that wait.
         """
+        if not self._old_run:
+            return
         # Each replaced run names the next. The chain is followed to its end.
         folder, seen = self._old_run.folder, set()
         while folder not in seen:
@@ -219,7 +232,9 @@ class Replacement:
 
     def _replaced_tasks(self, new_array: str) -> set[int]:
         """Return those of an array's tasks that give way. The set is empty where the whole job does."""
-        every = task_numbers(self._old_run.array)
+        every = task_numbers(self._old_run.array if self._old_run else "")
+        for part in self.parts:
+            every = every | task_numbers(part.job.task)
         named, new = self.named_tasks or every, task_numbers(new_array)
         replaced = new if new and new < named else named
         return set() if replaced == every else replaced
@@ -247,7 +262,7 @@ class Replacement:
         # An array's tasks are listed one by one, and are moved together.
         moves = defaultdict[tuple[str, str, str], set[int]](set)
         findings = []
-        handed_over = follower_ids(self._old_run)
+        handed_over = follower_ids(self._old_run) if self._old_run else set()
         for job in list_waiting():
             names_it = _waits_for(job, old_ids)
             is_behind = parent_id_of(job.id) in same_name.behind and _is_singleton(job)

@@ -19,6 +19,7 @@ from clusterq.preflight.limits import check_limits, waits_for_repairs
 from clusterq.preflight.waiting import check_wait
 from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.record import Run
+from clusterq.runs.script_call import ScriptCall
 from clusterq.runs.submit_script import require_trackable, submit_script
 from clusterq.runs.tracking import cluster_name
 from clusterq.sbatch import overrides
@@ -30,7 +31,7 @@ from clusterq.sbatch.options import SlurmOption
 from clusterq.sbatch.rules.places import missing_folders
 from clusterq.sbatch.script import Script
 from clusterq.sbatch.secrets import without_real_secrets
-from clusterq.sbatch.source import read_source
+from clusterq.sbatch.source import Source, read_source
 from clusterq.slurm import sbatch
 from clusterq.slurm.accounting import read_account_limits
 from clusterq.slurm.cluster import Cluster
@@ -68,6 +69,8 @@ class CheckedScript:
     options: list[SlurmOption]
     findings: list[Finding]
     asked_cluster: bool
+    # The script is a kept copy, and not what the file at `path` holds.
+    is_copy: bool = False
 
     @property
     def shown(self) -> str:
@@ -83,14 +86,18 @@ def import_script(path: Path) -> ImportedScript:
     return ImportedScript(values, [str(remark) for remark in imported.remarks])
 
 
-def check_script(path: Path, flags: Values | None = None, *, ask_cluster: bool = True) -> CheckedScript:
+def check_script(
+    path: Path, flags: Values | None = None, *, ask_cluster: bool = True, source: Source | None = None
+) -> CheckedScript:
     """Find the script's own faults and, where Slurm answers, what this cluster would not grant."""
-    flags = flags or {}
-    if flags.get("resources", {}).get("gpus"):
-        as_written = Script(read_source(path), overrides.from_environment(os.environ))
+    flags, source = flags or {}, source or read_source(path)
+    as_written = Script(source, overrides.from_environment(os.environ)) if flags.get("resources") else None
+    if as_written and flags["resources"].get("gpus"):
         flags = with_shape(flags, as_written.request, partial(_cluster_if_any, ask_cluster))
-    options = overrides.from_flags(flags)
-    script = Script(read_source(path), [*overrides.from_environment(os.environ), *options])
+    options = overrides.from_flags(
+        overrides.in_scripts_words(flags, as_written.request) if as_written else flags
+    )
+    script = Script(source, [*overrides.from_environment(os.environ), *options])
     findings, asked = lint(script, opens_files=True), False
     if ask_cluster and not any(finding.rule in _REFUSED_ANYWAY for finding in errors_in(findings)):
         try:
@@ -113,8 +120,8 @@ def _cluster_if_any(may_ask: bool) -> Cluster:
     return Cluster((), ())
 
 
-def check_for_submit(path: Path, flags: Values) -> CheckedScript:
-    checked = check_script(path, flags)
+def check_for_submit(path: Path, flags: Values, source: Source | None = None) -> CheckedScript:
+    checked = check_script(path, flags, source=source)
     require_trackable(checked.script)
     return checked
 
@@ -162,20 +169,27 @@ def submit_checked(
     agent: bool | None = None,
     freeze: bool | None = None,
     snapshot: Snapshot | None = None,
+    sbatch_options: Sequence[str] = (),
 ) -> Run:
     """Submit the script unchanged. Of the profile, only the place for runs and the two switches apply."""
     errors = errors_in(checked.findings)
     if errors and not force:
         raise ClusterqError(errors[0].message, errors[0].fix)
-    options = [option.word for option in checked.options]
     usual = Launch.model_validate(merge(profile.plan_values).get("launch", {}))
-    return submit_script(
-        checked.path,
-        checked.script,
-        options,
-        arguments,
-        profile.runs_dir,
+    call = ScriptCall(
+        script=str(checked.path.absolute()) if checked.path.name else "",
+        folder=str(Path.cwd()),
+        # The next submit may come from a shell without these variables.
+        options=[option.word for option in (*overrides.from_environment(os.environ), *checked.options)],
+        arguments=list(arguments),
         agent=usual.agent if agent is None else agent,
         freeze=usual.freeze if freeze is None else freeze,
+    )
+    return submit_script(
+        call,
+        checked.script,
+        profile.runs_dir,
+        is_copy=checked.is_copy,
+        sbatch_options=sbatch_options,
         snapshot=snapshot,
     )

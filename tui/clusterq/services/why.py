@@ -150,12 +150,16 @@ def _diagnose(tracked: TrackedJob) -> Diagnosis:
                 found = replace(found, notes=(*found.notes, f"{waiting.message} {waiting.fix}"))
     else:
         found = explain_running(tracked, read_cluster)
-    if found.remedy_name and tracked.run:
-        # A run whose plan cannot be read, or that has none, still gets its diagnosis.
+    if found.remedy_name:
+        # A job that cannot be submitted again still gets its diagnosis.
         with suppress(ClusterqError):
             cluster = read_cluster()
-            plan = planner.draft(values_of_run(tracked.run, job.id)).plan
             account_limits = planner.account_limits if cluster else None
+            if not tracked.run or tracked.run.workload == "script":
+                from clusterq.services.script_rerun.remedy import remedy_for_script
+
+                return replace(found, remedy=remedy_for_script(found, tracked, cluster, account_limits))
+            plan = planner.draft(values_of_run(tracked.run, job.id)).plan
             remedy = remedy_for(found, plan, cluster, account_limits)
             return replace(found, remedy=remedy)
     return found
@@ -173,7 +177,7 @@ def resubmit_line(tracked: TrackedJob, remedy: Remedy) -> str:
 def _has_a_place(tracked: TrackedJob) -> bool:
     """Tell whether a new job would have anything to take over: a place in the queue, or jobs that wait."""
     with suppress(ClusterqError):
-        return not tracked.job.has_ended or bool(tracked.run and waiting_for(tracked))
+        return not tracked.job.has_ended or bool(waiting_for(tracked))
     return False
 
 
@@ -192,7 +196,7 @@ def as_json(found: Diagnosis, tracked: TrackedJob | None) -> dict[str, Any]:
         report["remedy"] = {"description": found.remedy.description, "values": found.remedy.values}
     if tracked:
         report["job_id"] = tracked.job.id
-    if tracked and tracked.run and found.remedy:
+    if tracked and found.remedy:
         report["resubmit"] = resubmit_line(tracked, found.remedy)
     if tracked and found.remedy and found.remedy.is_in_place:
         report["edit"] = edit_line(tracked, found.remedy)

@@ -9,7 +9,6 @@ from clusterq.app.background import in_thread
 from clusterq.app.widgets.dialogs import Confirm
 from clusterq.app.widgets.screens import MainScreen
 from clusterq.app.wording import facts
-from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding
 from clusterq.base.units import counted
 from clusterq.runs.tracking import TrackedJob
@@ -123,22 +122,17 @@ class JobActionsScreen(MainScreen):
             self.attempt(self.resubmit(self.job, {}))
 
     async def resubmit(self, tracked: TrackedJob, changes: dict[str, Any]) -> None:
-        """Open the form on the job's plan, with these changes."""
-        if not tracked.run:
-            raise BadInput(
-                f"Job {tracked.job.id} was not submitted by clusterq, so it has no plan.",
-                f"Load its script on the Launch screen, with {self.app.key_for('launch.load')}.",
-            )
-        if not tracked.run.plan_path.exists():
-            raise BadInput(
-                f"Job {tracked.job.id} is a script that was submitted unchanged, so it has no plan.",
-                f"Load {tracked.run.script} on the Launch screen, with {self.app.key_for('launch.load')}.",
-            )
+        """Open the form on the job's plan, or the dialog on its script, with these changes."""
         from clusterq.app.launch.rerun import Rerun
         from clusterq.plan.merge import stack
         from clusterq.services.planning import only_tasks_of
 
         job_id = tracked.whole_id if self.tasks else tracked.job.id
+        if not tracked.run:
+            from clusterq.app.job.script_dialog import resubmit_script
+
+            await resubmit_script(self.app, tracked.job.parent_id, job_id, changes)
+            return
         await self.app.open_rerun(
             Rerun(tracked.run, job_id), stack(only_tasks_of(job_id, tracked.run), changes)
         )

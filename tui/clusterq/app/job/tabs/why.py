@@ -58,7 +58,7 @@ class WhyTab(TextTab):
         if action == "evidence":
             return bool(found and found.location and found.location.path)
         if action == "remedy":
-            return bool(found and found.remedy and (self.tracked.run or found.remedy.is_in_place))
+            return bool(found and found.remedy)
         return True
 
     def action_evidence(self) -> None:
@@ -86,6 +86,11 @@ class WhyTab(TextTab):
             # The id is the whole array's: the remedy itself names the tasks that run again.
             rerun = Rerun(tracked.run, tracked.whole_id, replaces=True)
             await self.app.open_rerun(rerun, found.remedy.values, submit=True)
+        elif found and found.remedy:
+            from clusterq.app.job.script_dialog import resubmit_script
+
+            job_id = tracked.job.parent_id
+            await resubmit_script(self.app, job_id, job_id, found.remedy.values, replaces=True)
 
 
 def _diagnose(jobs: list[TrackedJob], *, is_stale: bool) -> "tuple[Diagnosis, TrackedJob, RenderableType]":

@@ -1,0 +1,43 @@
+"""How sbatch was called for a user's own script, which is what it takes to submit it again."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Self
+
+from clusterq.base.errors import ClusterqError
+from clusterq.base.files import read_json, write_json
+from clusterq.plan.secrets import hide_credentials
+from clusterq_ptq.spec import run_files
+
+
+@dataclass(frozen=True)
+class ScriptCall:
+    # The user's file, even if a copy of it had to be submitted. Empty for `--wrap` and for standard input.
+    script: str
+    # Where sbatch ran.
+    folder: str
+    # Its options, each as one word. Those that came from SBATCH_ variables are among them.
+    options: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)
+    # None leaves these to the profile.
+    agent: bool | None = None
+    freeze: bool | None = None
+
+    def save(self, run_dir: Path) -> None:
+        options, arguments = (list(map(hide_credentials, words)) for words in (self.options, self.arguments))
+        stored = asdict(replace(self, options=options, arguments=arguments))
+        write_json(run_dir / run_files.SCRIPT_CALL, stored, private=True)
+
+    @classmethod
+    def load(cls, run_dir: Path) -> Self | None:
+        """Return None where the file is missing or damaged."""
+        with suppress(ClusterqError, KeyError, TypeError):
+            stored = read_json(run_dir / run_files.SCRIPT_CALL) or {}
+            call = cls(*(stored[item.name] for item in fields(cls)))
+            has_lists = isinstance(call.options, list) and isinstance(call.arguments, list)
+            texts = [call.script, call.folder, *call.options, *call.arguments]
+            has_switches = all(isinstance(value, bool | None) for value in (call.agent, call.freeze))
+            if has_lists and has_switches and all(isinstance(text, str) for text in texts):
+                return call
+        return None
