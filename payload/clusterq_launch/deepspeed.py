@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import json
+import logging
 import os
 import re
 import runpy
@@ -22,6 +23,8 @@ _DECLARED = re.compile(r"""["'](--local[_-]rank)=?["']""")
 # The option may be declared in another module, or by a library that reads a function's signature or a dataclass.
 _READ = re.compile(r"\b(args|opts?|FLAGS)\.local_rank\b|def main\([^)]*\blocal_rank\b")
 _ASSIGNED = re.compile(r"\.local_rank\s*=[^=]")
+# The ranks get Slurm's GPUs back, and their command is the user's, whose arguments do not belong in the log.
+_MISLEADING = re.compile(r"Setting CUDA_VISIBLE_DEVICES=|process \d+ spawned with command")
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)")
 
 
@@ -52,6 +55,7 @@ def main(arguments: list[str]) -> None:
         *own_command("labelled", "-I", "-S", "-B"),
         *program,
     ]
+    logging.getLogger("DeepSpeed").addFilter(lambda record: not _MISLEADING.match(record.getMessage()))
     runpy.run_module("deepspeed.launcher.launch", run_name="__main__")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from clusterq.base.errors import BadInput
+from clusterq.explain.failure import diagnose_logs
 from clusterq.plan.merge import nest, stack
 from clusterq.plan.payload import payload_folder
 from clusterq.services.planning import Planner
@@ -177,3 +178,24 @@ def test_a_ranks_lines_are_labelled_to_the_last_though_it_leaves_a_process_behin
     os.kill(int(left), 9)
     assert result.stdout == "[rank3]:a\n[rank3]:10%\n[rank3]:20%\n[rank3]:last\n"
     assert (result.returncode, ending) == (139, "clusterq: the program ended with exitcode: -11")
+
+
+RAY_LOG = """\
+clusterq: rank 0 on gpu-1
+clusterq: rank 1 on gpu-2
+clusterq: Ray has gpu-1 at 10.0.0.1
+clusterq: Ray has gpu-2 at 10.0.0.2
+[rank0]:Traceback (most recent call last):
+[rank0]:  File "/w/driver.py", line 10, in <module>
+[rank0]:    ray.get([f.remote(i) for i in range(2)])
+[rank0]:ray.exceptions.RayTaskError(KeyError): ray::f() (pid=866, ip=10.0.0.2)
+[rank0]:  File "/w/driver.py", line 9, in f
+[rank0]:KeyError: 'bad column'
+[rank0]:clusterq: the program ended with exitcode: 1
+"""
+
+
+def test_why_names_the_node_of_the_ray_task_that_failed():
+    Path("job.log").write_text(RAY_LOG)
+    found = diagnose_logs([Path("job.log")])
+    assert (found.summary, found.host) == ("KeyError: 'bad column'", "gpu-2")

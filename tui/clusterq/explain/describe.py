@@ -10,7 +10,7 @@ from clusterq.explain.deciding_line import Candidate, deciding_line, error_just_
 from clusterq.explain.diagnosis import UNKNOWN, Diagnosis, Evidence
 from clusterq.explain.gpu_memory import with_memory_figures
 from clusterq.explain.line_weight import Weight
-from clusterq.explain.locate_rank import locate
+from clusterq.explain.locate_rank import locate, locate_ray_worker
 from clusterq.explain.log import Line, Log
 from clusterq.explain.messages import (
     Message,
@@ -76,7 +76,8 @@ class Describer:
         for name, text in hit.groups.items():
             fields[name] = excerpt(text)
         summary = _FIELD.sub(lambda field: fields.get(field[1], "?"), rule.summary)
-        rank, host = locate(hit, self.hits, self.hosts, self.nodes)
+        in_worker = locate_ray_worker([line.body for _, line in evidence], self.hits, self.hosts)
+        rank, host = in_worker or locate(hit, self.hits, self.hosts, self.nodes)
         found = Diagnosis(
             rule.kind,
             summary,

@@ -14,6 +14,7 @@ from clusterq.slurm.nodelist import expand_ranges
 
 _NCCL_PREFIX = re.compile(r"([A-Za-z][\w.-]{0,80}):\d+:\d+ \[\d+\]|\[([A-Za-z][\w.-]{0,80}):\d+[\]:]")
 _NAMED_RANK = re.compile(r"(?i)\[(?:[^][]{0,60}[ ,])?rank[ =:]?(\d{1,6})\]")
+_RAY_WORKER = re.compile(r"(?:\(pid=\d+, ip=|Worker IP address: )([\da-f.:]*[\da-f])")
 _SUMMARY_FIELD = re.compile(r"\s*(host|rank|exitcode) +: (-?[\w.-]{1,255})")
 _MAX_SUMMARIES, _SUMMARY_BYTES = 128, 16 * 1024
 
@@ -56,6 +57,20 @@ def locate(
     if len(nodes) == 1:
         return rank, nodes[0]
     return rank, host and (_slurm_name(host, nodes) or host)
+
+
+def locate_ray_worker(
+    lines: list[str], hits: list[Hit], hosts: dict[int, str]
+) -> tuple[int | None, str | None] | None:
+    """Return the place of the Ray worker whose error the driver printed, or None if the error is the driver's own."""
+    nodes = {(hit.groups["host"], hit.groups["address"]) for hit in hits if hit.rule.kind == "ray-node"}
+    worker = _RAY_WORKER.search("\n".join(lines))
+    if not nodes or not worker:
+        return None
+    names = [name for name, address in nodes if address == worker[1]]
+    if len(names) != 1:
+        return None, None
+    return next((rank for rank, host in hosts.items() if host == names[0]), None), names[0]
 
 
 def _locate_culprit(hit: Hit, hits: list[Hit], hosts: dict[int, str]) -> tuple[int | None, str | None]:
