@@ -32,7 +32,7 @@ from clusterq.sbatch.source import Source, parse_source, read_source
 from clusterq.services.chains.handover import hand_over
 from clusterq.services.job_replace import Replacement, second_copy
 from clusterq.services.jobs import find_and_record
-from clusterq.services.kept_changes import kept_changes
+from clusterq.services.kept_changes import catch_up, kept_changes
 from clusterq.services.script_rerun.earlier_call import RULE, EarlierCall, earlier_call, reads_arguments
 from clusterq.services.scripts import CheckedScript, check_for_submit, submit_checked
 from clusterq.slurm.arrays import task_numbers
@@ -68,6 +68,7 @@ class ScriptRerun:
         call = replace(earlier.call, options=_words(options))
         rerun = cls(parts, job_id, call, source, is_copy, earlier.lacks_arguments, [*earlier.notes, *notes])
         if run := parts[0].run:
+            catch_up(run)
             rerun.notes.extend(kept_changes(run, job_id))
             rerun = rerun.with_flags(nest(amended(run, job_id).changes))
         if same_code:
