@@ -95,6 +95,17 @@ def test_sweeps_single_jobs_arrays_and_foreign_jobs_together(sandbox, tmp_path):
         assert not refused.stdout
 
 
+def test_a_users_own_script_is_compared_by_its_variables_arguments_and_text(sandbox):
+    jobs = []
+    for rate, batch in (("0.1", "8"), ("0.2", "16")):
+        Path("job.sh").write_text(f"#!/bin/bash\nLR={rate}\ntrue --lr $LR --batch $1\n")
+        jobs.append(clusterq_json("submit", "job.sh", "--", batch)["job_id"])
+    params = [run["params"] for run in clusterq_json("compare", *jobs)["runs"]]
+    assert [(one["lr"], one["batch"]) for one in params] == [("0.1", "8"), ("0.2", "16")]
+    patch = clusterq_json("compare", "--diff", *jobs)["diffs"][0]["patch"]
+    assert patch.count("-LR=0.1\n+LR=0.2\n") == 1
+
+
 def test_runs_of_the_first_release_are_compared(sandbox, private_home):
     stored = Path(__file__).parents[1] / "formats/v1/runs"
     folders = sorted(shutil.copytree(stored, private_home / "state/clusterq/runs").iterdir())

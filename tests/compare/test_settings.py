@@ -39,6 +39,7 @@ def test_shell_is_read_for_its_variables_and_flags():
     script = "#SBATCH --time=1:00\nLR=1e-4 # it's\nsrun t.py --lr $LR \\\n --wd 0.1; date\necho 'x\nt.py --n 2|tee a"
     assert arguments.of_shell(script) == {"time": "1:00", "lr": "1e-4", "wd": "0.1", "n": "2"}
     assert arguments.of_shell('B=${1:-4}\nt.py --batch "$B"', ["8", "x"]) == {"batch": "8", "arg2": "x"}
+    assert arguments.of_shell('t.py --lr 1 "$@"', ["--lr", "2"]) == {"lr": "2"}
     assert params_of(["bash", "-c", "t.py --wd 1; date"], ["bash", "-c", "t.py --wd 2; date"]) == [
         {"wd": "1"},
         {"wd": "2"},

@@ -40,6 +40,9 @@ def of_command(command: Sequence[str]) -> dict[str, str]:
 def of_shell(script: str, arguments: Sequence[str] = ()) -> dict[str, str]:
     """Return the variables that a script sets, its directives, and the named arguments of its commands."""
     settings = {f"arg{number}": word for number, word in enumerate(arguments, 1)}
+    # A script that takes flags hands them on, as "$@".
+    if any(_FLAG.fullmatch(word) or _ASSIGNMENT.fullmatch(word) for word in arguments):
+        return of_shell(script) | _parsed(arguments, numbered=True)
     passed_on = set()
     for line in script.replace("\\\n", " ").splitlines():
         with suppress(ValueError):

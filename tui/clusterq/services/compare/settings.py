@@ -17,6 +17,7 @@ from clusterq.runs.amended_plan import amended, amended_values
 from clusterq.runs.attempts import size_of
 from clusterq.runs.code.record import read_code
 from clusterq.runs.record import Run
+from clusterq.runs.script_call import ScriptCall
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.compare import arguments
 from clusterq_ptq.spec import run_files
@@ -157,11 +158,7 @@ def _of_run(run: Run, job_id: str) -> _Settings:
         code={COMMIT: code.label} if code and code.label else None,
     )
     if run.workload == "script":
-        script = read_head(run.folder / run_files.SCRIPT, _SCRIPT_BYTES).decode(errors="replace")
-        named = arguments.of_shell(script)
-        for name in _DIRECTIVES_OF_NO_SETTING:
-            named.pop(name, None)
-        return settings._replace(argument=arguments.of_command([Path(run.script).name]) | named)
+        return settings._replace(argument=_of_script(run))
     with suppress(ClusterqError):
         values = amended_values(run, job_id)
         command, body = values.pop("command", None), values.pop("body", None)
@@ -177,6 +174,16 @@ def _of_run(run: Run, job_id: str) -> _Settings:
                 plan[key] = _Derived(value) if is_derived else value
         return settings._replace(plan=plan)
     return settings
+
+
+def _of_script(run: Run) -> dict[str, str]:
+    """Return the settings of a user's own script. sbatch's options override its directives."""
+    call = ScriptCall.load(run.folder) or ScriptCall(run.script, run.workdir)
+    script = read_head(run.folder / run_files.SCRIPT, _SCRIPT_BYTES).decode(errors="replace")
+    named = arguments.of_shell(f"{script}\n{shlex.join(call.options)}", call.arguments)
+    for name in _DIRECTIVES_OF_NO_SETTING:
+        named.pop(name, None)
+    return {arguments.PROGRAM: Path(call.script).name or "--wrap"} | named
 
 
 def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
