@@ -153,6 +153,23 @@ def test_an_array_counts_each_task_in_its_latest_attempt(sandbox):
 
 
 @pytest.mark.slow
+def test_a_users_own_scripts_make_a_chain(sandbox):
+    Path("first.sh").write_text(f"#!/bin/bash\n{gated('first')}\n")
+    Path("later.sh").write_text("#!/bin/bash\n#SBATCH --dependency=singleton\npython made_later.py\n")
+    first = clusterq_json("submit", "first.sh")["job_id"]
+    later = clusterq_json("submit", "later.sh", "--after=last")["job_id"]
+    end("first", 1)
+    doomed(later)
+    assert "which failed" in clusterq("submit", "later.sh", f"--after={first}", status=1).stderr
+    second = clusterq_json("resubmit", first)["job_id"]
+    replaced = clusterq_json("resubmit", later, "--replace")["job_id"]
+    assert f"afterok:{second}(unfulfilled)" in job_field(replaced, "Dependency")
+    Path("made_later.py").touch()
+    end("first", 0)
+    wait_for_state(replaced, "COMPLETED")
+
+
+@pytest.mark.slow
 def test_a_requeue_renews_the_wait_and_a_second_copy_does_not_take_it(sandbox):
     first = submit_shell(gated("first"), *QUICK)
     later = submit_shell("true", "--after=last", *QUICK)["job_id"]

@@ -64,7 +64,11 @@ def launch_script(path: Path, flags: dict[str, Any], profile: "Profile", options
     agent = flags.get("launch", {}).pop("agent", None)
     freeze = flags.get("launch", {}).pop("freeze", None)
     checked = check_for_submit(path, flags)
-    print_findings_in(path, [finding for finding in checked.findings if finding.severity != "note"], err)
+    print_findings(finding for finding in checked.findings if finding.rule == "after")
+    problems = [
+        finding for finding in checked.findings if finding.severity != "note" and finding.rule != "after"
+    ]
+    print_findings_in(path, problems, err)
     if checked.options and (options.dry_run or "gpus" in flags.get("resources", {})):
         words = shlex.join(option.word for option in checked.options)
         say(f"On sbatch's command line, over the directives: {words}")

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.files import write_atomically
+from clusterq.plan.links import Links
+from clusterq.runs.chain_links import join_chain
 from clusterq.runs.code.own_script import freeze_for_script
 from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.own_lines import sizes_of_logs
@@ -42,6 +44,7 @@ def submit_script(
     is_copy: bool = False,
     sbatch_options: Sequence[str] = (),
     snapshot: Snapshot | None = None,
+    links: Links,
 ) -> Run:
     """Submit a user's own script, and return its run.
 
@@ -53,7 +56,7 @@ def submit_script(
     environ = sbatch.environ_as_typed()
     if os.path.realpath(environ.get("PWD", "")) != call.folder:
         environ["PWD"] = call.folder
-    options = [*call.options, *sbatch_options]
+    options = [*call.options, *links.with_waits([*sbatch_options], request.value("dependency"))]
     if is_copy:
         options.append(f"--job-name={name}")
     with run_folder(runs_dir, name) as folder:
@@ -83,6 +86,7 @@ def submit_script(
             run, script, call.arguments, environ, snapshot or Snapshot(), freeze=bool(call.freeze)
         )
         make_log_folders(run)
+        join_chain(folder, links)
         run.save()
     run = submit_run(run, [*options, run.script, *call.arguments], environ)
     return _record_submit_time(run)

@@ -3,17 +3,19 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from clusterq.base.errors import ClusterqError, SlurmUnreachable
 from clusterq.base.findings import Finding, errors_in
+from clusterq.plan.links import Links
 from clusterq.plan.merge import merge
 from clusterq.plan.model import Launch, Plan
 from clusterq.plan.profile import Profile
 from clusterq.plan.storage import Values, plan_values
+from clusterq.plan.values import as_references
 from clusterq.preflight.account import check_accounts
 from clusterq.preflight.limits import check_limits, waits_for_repairs
 from clusterq.preflight.waiting import check_wait
@@ -71,6 +73,7 @@ class CheckedScript:
     asked_cluster: bool
     # The script is a kept copy, and not what the file at `path` holds.
     is_copy: bool = False
+    links: Links = field(default_factory=Links)
 
     @property
     def shown(self) -> str:
@@ -120,10 +123,20 @@ def _cluster_if_any(may_ask: bool) -> Cluster:
     return Cluster((), ())
 
 
-def check_for_submit(path: Path, flags: Values, source: Source | None = None) -> CheckedScript:
+def check_for_submit(
+    path: Path, flags: Values, source: Source | None = None, earlier: Run | None = None
+) -> CheckedScript:
+    """Check the script and the jobs that it is to come after. `earlier` is the run that is repeated, if one is."""
+    flags = dict(flags)
+    after = as_references(flags.pop("after", []))
     checked = check_script(path, flags, source=source)
     require_trackable(checked.script)
-    return checked
+    if not after:
+        return checked
+    from clusterq.services.chains.linking import waits_for
+
+    waits = waits_for(after, checked.script.request.value("dependency"), earlier)
+    return replace(checked, links=waits.links, findings=[*waits.findings, *checked.findings])
 
 
 def _cluster_findings(script: Script, options: list[SlurmOption]) -> Iterator[Finding]:
@@ -192,4 +205,5 @@ def submit_checked(
         is_copy=checked.is_copy,
         sbatch_options=sbatch_options,
         snapshot=snapshot,
+        links=checked.links,
     )

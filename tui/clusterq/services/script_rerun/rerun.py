@@ -16,7 +16,9 @@ from clusterq.plan.merge import nest
 from clusterq.plan.profile import load_profile
 from clusterq.plan.secrets import HIDDEN, redact
 from clusterq.plan.storage import Values
+from clusterq.plan.values import as_references
 from clusterq.runs.amended_plan import amended
+from clusterq.runs.chain_links import read_links
 from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.lookup import require_known_state
 from clusterq.runs.record import Run
@@ -57,6 +59,7 @@ class ScriptRerun:
     lacks_arguments: bool = False
     notes: list[Finding] = field(default_factory=list)
     snapshot: Snapshot | None = None
+    after: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, reference: str, job_id: str, *, same_code: bool = False) -> "ScriptRerun":
@@ -70,6 +73,7 @@ class ScriptRerun:
         if run := parts[0].run:
             catch_up(run)
             rerun.notes.extend(kept_changes(run, job_id))
+            rerun = replace(rerun, after=[awaited.name for awaited in read_links(run.folder).after])
             rerun = rerun.with_flags(nest(amended(run, job_id).changes))
         if same_code:
             rerun = rerun._with_frozen_code()
@@ -131,7 +135,7 @@ class ScriptRerun:
         if "command" in flags:
             call = replace(call, arguments=list(flags["command"]))
         call = replace(call, agent=launch.get("agent", call.agent), freeze=launch.get("freeze", call.freeze))
-        of_sbatch = {key: value for key, value in flags.items() if key not in ("command", "launch")}
+        of_sbatch = {key: value for key, value in flags.items() if key not in ("command", "launch", "after")}
         of_sbatch["launch"] = {key: value for key, value in launch.items() if key not in ("agent", "freeze")}
         if launch.get("workdir"):
             of_sbatch["launch"]["workdir"] = str(Path(launch["workdir"]).absolute())
@@ -148,7 +152,8 @@ class ScriptRerun:
         written = Script(self.source).request
         options += [option for option in new if option.value != "" or option.name in written]
         lacks_arguments = self.lacks_arguments and "command" not in flags
-        return replace(self, call=replace(call, options=_words(options)), lacks_arguments=lacks_arguments)
+        call, after = replace(call, options=_words(options)), as_references(flags.get("after", self.after))
+        return replace(self, call=call, lacks_arguments=lacks_arguments, after=after)
 
     def with_typed_options(self, words: list[str]) -> "ScriptRerun":
         """Return it with these options, as they would be typed after sbatch, in place of its own."""
@@ -187,9 +192,9 @@ class ScriptRerun:
         return second_copy(self.parts, self.request.value("array") or "")
 
     def check(self) -> CheckedScript:
-        flags = nest({"resources.directives": self.call.options})
+        flags = nest({"resources.directives": self.call.options, "after": self.after})
         with self._in_its_folder():
-            checked = check_for_submit(self._path, flags, self.source)
+            checked = check_for_submit(self._path, flags, self.source, self.parts[0].run)
         findings = [*self._check_what_was_not_kept(), *checked.findings]
         return replace(checked, findings=findings, is_copy=self.is_copy)
 
