@@ -10,7 +10,7 @@ repository=$(realpath "$(dirname "$0")/..")
 python_home=$("$venv/bin/python" -c 'import sys; print(sys.base_prefix)')
 roots=${DEBIAN_ROOTS:-${XDG_CACHE_HOME:-$HOME/.cache}/clusterq/debian}
 default_tests="tests/slurm tests/sandbox tests/runs tests/site tests/launch tests/preflight/test_shapes.py
-    tests/explain tests/sbatch tests/formats tests/app/test_job_list.py tests/app/test_jobs_screen.py
+    tests/explain tests/shell tests/sbatch tests/formats tests/app/test_job_list.py tests/app/test_jobs_screen.py
     --deselect tests/launch/test_quantization.py"
 read -rd '' -a tests <<< "${PYTEST_ARGUMENTS:-$default_tests}" || true
 if [[ $python_home == /usr ]]; then

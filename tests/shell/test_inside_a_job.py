@@ -73,6 +73,12 @@ def test_a_command_has_the_jobs_environment_and_streams_and_does_it_no_harm(sand
     )
     assert (ended.returncode, ended.stdout) == (3, "h100-1\nh100-2\n")
 
+    endless = [*CLUSTERQ, "shell", job_id, "--", "sh", "-c", "while echo more; do sleep 0.2; done"]
+    shell = subprocess.Popen(endless, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    assert shell.stdout.readline() == b"more\n"
+    shell.stdout.close()
+    assert shell.wait(60) == 128 + signal.SIGPIPE
+
     refusal = clusterq("shell", job_id, "--node=a100-1", status=2).stderr
     assert "It runs on h100-[1-2]" in refusal
 

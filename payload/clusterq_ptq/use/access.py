@@ -41,7 +41,7 @@ def key() -> str:
     with os.fdopen(descriptor, "r+") as file:
         text = file.read().strip()
         if not text:
-            text = secrets.token_hex(24)
+            text = secrets.token_hex(20)
             file.write(f"{text}\n")
     return text
 

@@ -79,7 +79,8 @@ def shell(
         if any(flags.values()) or like or site or dry_run or force:
             raise BadInput(
                 f"Job {job} has its resources and environment already, and takes only --node and --wait.",
-                f"Leave the other flags out or, for a new allocation like it, write --like {job}.",
+                f"Leave the other flags out or, for a new allocation like it, write --like {job}. "
+                "A command goes after --.",
             )
     session = Session(ConsoleProgress(err), node, command, wait)
     try:

@@ -6,13 +6,16 @@ An overlapping step takes nothing from the job's other steps, and its exit statu
 import os
 import re
 import signal
+import stat
 import subprocess
 import sys
 import termios
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
+from clusterq.base.threads import start_thread
 from clusterq.slurm import commands
 from clusterq.slurm.job_gpus import gpu_options
 from clusterq.slurm.jobs import Job
@@ -67,10 +70,13 @@ def run_attached(
     ]
     # Only the terminal's foreground group may read it, and all of that group get its Ctrl-C.
     reads_terminal = os.isatty(0)
+    mode = os.fstat(1).st_mode
+    writes_to_pipe = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
     with _terminal_restored():
         srun = subprocess.Popen(
             [*_srun(job, [node]), *gpu_options(job, node), *options, *argv],
             env=_environ(job) | dict(variables),
+            stdout=subprocess.PIPE if writes_to_pipe else None,
             stderr=subprocess.PIPE,
             process_group=None if reads_terminal else 0,
         )
@@ -82,8 +88,11 @@ def run_attached(
         before = signal.signal(signal.SIGINT, pass_on)
         try:
             assert srun.stderr
-            _copy_errors(srun.stderr)
-            status = srun.wait()
+            reader_left = threading.Event()
+            copying = start_thread(lambda: _copy_output(srun, reader_left))
+            _copy_errors(srun.stderr, reader_left)
+            copying.result()
+            status = -signal.SIGPIPE if reader_left.is_set() else srun.wait()
         finally:
             signal.signal(signal.SIGINT, before)
             _end(srun)
@@ -107,9 +116,26 @@ def _environ(job: Job) -> dict[str, str]:
     return environ | {VISITOR_VARIABLE: job.raw_id}
 
 
-def _copy_errors(stream: IO[bytes]) -> None:
+def _copy_output(srun: subprocess.Popen[bytes], reader_left: threading.Event) -> None:
+    """Pass on what goes to a pipe. If its reader leaves, as `head` does, srun would let the command run on."""
+    if not srun.stdout:
+        return
+    with srun.stdout:
+        while chunk := os.read(srun.stdout.fileno(), 65536):
+            try:
+                while chunk:
+                    chunk = chunk[os.write(1, chunk) :]
+            except OSError:
+                reader_left.set()
+                srun.terminate()
+                return
+
+
+def _copy_errors(stream: IO[bytes], reader_left: threading.Event) -> None:
     with stream:
         while chunk := os.read(stream.fileno(), 65536):
+            if reader_left.is_set():
+                continue
             # The terminal may have hung up.
             with suppress(OSError):
                 sys.stderr.buffer.write(_NOISE.sub(b"", chunk))

@@ -89,6 +89,7 @@ _CODE_KEYS = {
     "code.packages": KeySpec("enter", "diff/packages", "Show the packages, or the uncommitted changes"),
     "code.resubmit_same": KeySpec("s", "resubmit this code", "Resubmit with this code, not today's"),
 }
+_CONNECT_KEYS = {"connect.link": KeySpec("enter", "copy the link", "Copy the server's address with its key")}
 _ROWS = (
     TabSpec(
         "dashboard",
@@ -98,7 +99,13 @@ _ROWS = (
         short_title="Dash",
     ),
     TabSpec("report", "log.report", KeySpec("v", "", "Show a quantization's report"), is_quantization),
-    TabSpec("connect", "tab.connect", KeySpec("T", "", "Show the tunnel to the job's server"), _is_server),
+    TabSpec(
+        "connect",
+        "tab.connect",
+        KeySpec("T", "", "Show the tunnel to the job's server"),
+        _is_server,
+        _CONNECT_KEYS,
+    ),
     TabSpec("log", "tab.log", KeySpec("l", "", "Show the log"), own_keys=_LOG_KEYS),
     TabSpec("metrics", "tab.metrics", KeySpec("m", "", "Show every metric"), _prints_metrics, _METRICS_KEYS),
     TabSpec(

@@ -4,6 +4,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from clusterq.app.job.tab import TextTab
+from clusterq.app.keys import tab_bindings
 from clusterq.base.text import printable
 from clusterq.runs.server import Server, read_server
 from clusterq.runs.tracking import TrackedJob
@@ -15,6 +16,7 @@ class ConnectTab(TextTab):
     HELP = (
         "How to reach the job's server from your own machine. Whoever sees the key here can use the server."
     )
+    BINDINGS = tab_bindings("connect")
     _server: Server | None = None
 
     def on_mount(self) -> None:
@@ -32,18 +34,29 @@ class ConnectTab(TextTab):
             return Text("The job has ended, and its server with it.")
         if not server:
             return Text("The tunnel's command appears here once the server has started.", "dim")
+        copies = f"({self.app.key_for('connect.link')} copies it)"
         if run.workload == "serve":
-            use = _step("2. Send requests to", server.address, f"Authorization: Bearer {server.key}")
+            use = _step(f"2. Send requests to {server.address} with this key {copies}", server.key)
         else:
-            use = _step("2. Open in your browser", f"{server.address}?token={server.key}")
+            use = _step(f"2. Open in your browser {copies}", _link(server))
         tunnel = _step(
             f"1. Run on your own machine ({self.app.key_for('job.copy')} copies it)", server.tunnel
         )
         return Group(tunnel, "", use)
 
+    def action_link(self) -> None:
+        if self._server and self.tracked.run:
+            is_api = self.tracked.run.workload == "serve"
+            self.app.copy_to_clipboard(self._server.key if is_api else _link(self._server))
+            self.app.notify("Copied the key." if is_api else "Copied the link.")
+
     def to_copy(self) -> tuple[str, str]:
         return (self._server.tunnel, "the tunnel's command.") if self._server else super().to_copy()
 
 
-def _step(heading: str, *lines: str) -> RenderableType:
-    return Group(Text(heading, "bold"), *(Text(printable(line), "cyan", overflow="fold") for line in lines))
+def _link(server: Server) -> str:
+    return f"{server.address}?token={server.key}"
+
+
+def _step(heading: str, line: str) -> RenderableType:
+    return Group(Text(printable(heading), "bold"), Text(printable(line), "cyan", overflow="fold"))
