@@ -68,9 +68,11 @@ def test_a_job_of_plain_sbatch_is_replaced_with_its_options_and_followers(sandbo
     old = slurm("sbatch", "--parsable", *options, "-x", "h100-1", script, "x", "y")
     follower = slurm("sbatch", "--parsable", f"-dafterok:{old}", "--wrap=true")
     slurm("scontrol", "update", f"JobId={old}", "TimeLimit=12")
-    assert "second copy" in clusterq("resubmit", old, "--dry-run").stderr
+    # Without accounting, some releases keep no arguments.
+    arguments = [] if " x y" in slurm("scontrol", "show", "job", old) else ["--", "x", "y"]
+    assert "second copy" in clusterq("resubmit", old, "--dry-run", status=1 if arguments else 0).stderr
 
-    new = resubmit(old, "--replace", "--mem=4G")
+    new = resubmit(old, "--replace", "--mem=4G", *arguments)
     names = ("Name", "TimeLimit", "cpus-per-task", "MinMemory")
     assert [job_field(new["job_id"], name) for name in names] == ["by hand", "12:00", "3", "4G"]
     assert "ExcNodeList=h100-1" in slurm("scontrol", "show", "job", new["job_id"])

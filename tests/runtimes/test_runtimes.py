@@ -1,5 +1,6 @@
 import os
 import sys
+import sysconfig
 from pathlib import Path
 from venv import create as create_venv
 
@@ -150,3 +151,15 @@ def test_a_shell_is_in_the_runtime_of_its_job_and_of_a_new_allocation(
         assert terminal.status() == 4
     clusterq("cancel", job["job_id"])
     assert clusterq("shell", *flags, *look).stdout == wanted
+
+
+def test_accelerate_in_an_image_sees_its_config_and_forms_one_world(apptainer, tmp_path_factory):
+    (config := tmp_path_factory.mktemp("configs") / "one.yaml").write_text("mixed_precision: bf16")
+    # The image lacks accelerate, and gets it from this environment.
+    packages = sysconfig.get_path("purelib")
+    flags = [f"--mount={packages}", f"--env=PYTHONPATH={packages}", f"--launcher-flag=--config_file={config}"]
+    _, ranks = run_probe(*apptainer, *flags, "-N2", "--launcher=accelerate", arguments=["--all-reduce"])
+    for rank in ranks:
+        assert (rank["sum"], rank["env"]["IN_IMAGE"]) == (3, "yes")
+        assert rank["env"]["ACCELERATE_MIXED_PRECISION"] == "bf16"
+    assert len(ranks) == 2

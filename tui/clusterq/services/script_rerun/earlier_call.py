@@ -110,9 +110,9 @@ def _from_slurm(parts: list[TrackedJob], text: bytes | None) -> EarlierCall:
 
 def _may_be_script(path: str, job: Job) -> bool:
     if job.command:
-        return bool(
-            re.search(rf"(^|/){re.escape(os.path.normpath(path).lstrip('./'))}( |$)", _first_path(job))
-        )
+        # It may have been typed from another folder than the job's, so only its end is compared.
+        names = [name for name in Path(path).parts if name not in ("/", "..")]
+        return bool(names) and list(Path(_first_path(job)).parts[-len(names) :]) == names
     # One that is gone is known by its ending, or by having given the job its name.
     if " " in path and not os.path.isfile(Path(job.workdir, path)):
         return False
