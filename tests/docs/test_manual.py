@@ -11,6 +11,7 @@ from clusterq.cli.main import cli
 from clusterq.plan.model import WORKLOADS, Plan
 from clusterq.plan.profile import Profile, load_profile
 from clusterq.plan.storage import field_types, read_values
+from clusterq.plan.sweep.expansion import first_run
 from clusterq.services.chains.stages import check_chain
 from clusterq.services.planning import Planner
 from clusterq.workloads.draft import make_draft
@@ -70,7 +71,7 @@ def test_plans_and_profiles_load(page, tmp_path, monkeypatch):
                 Planner(), read_values(tmp_path / "shown.toml"), {}, "x", needs_slurm=False
             ).stages
         elif keys & set(WORKLOADS):
-            assert make_draft(read_values(tmp_path / "shown.toml"), Profile(), None).script
+            assert make_draft(first_run(read_values(tmp_path / "shown.toml")), Profile(), None).script
         elif "format" in keys:
             assert load_profile(str(tmp_path / "shown.toml")).plan_values
 
