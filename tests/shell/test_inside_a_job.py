@@ -67,7 +67,7 @@ def test_a_command_has_the_jobs_environment_and_streams_and_does_it_no_harm(sand
     ended = subprocess.run(piped, input=data, capture_output=True, timeout=120)
     assert (ended.returncode, ended.stdout, ended.stderr) == (7, data, b"complaint\n")
 
-    script = "srun printenv SLURMD_NODENAME < /dev/null | sort\nexit 3\n"
+    script = "srun printenv SLURMD_NODENAME < /dev/null | sort -u\nexit 3\n"
     ended = subprocess.run(
         [*CLUSTERQ, "shell", "last"], input=script, capture_output=True, text=True, timeout=120
     )
