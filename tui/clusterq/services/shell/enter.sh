@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2016
+# shellcheck shell=bash disable=SC2016,SC2153
 # Runs on the node, inside the job's container if it has one. It takes on the job's variables, and then becomes the
 # command that it was given, or the user's shell. An image may have nothing but bash.
 
