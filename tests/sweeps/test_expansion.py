@@ -13,6 +13,7 @@ from clusterq.plan.sweep.expansion import Sweep
 from clusterq.plan.sweep.lists import as_flag, from_flags
 from clusterq.plan.sweep.outputs import check_outputs, move_apart
 from clusterq.services.sweeps.batches import within_limit
+from clusterq.services.sweeps.membership import Varied
 
 AWKWARD = [
     "1e-4", "007", "a b", "it's", 'say "hi"', "a,b", "$HOME", "$(touch x)", "`touch x`", "50%", "%j", "org/name",
@@ -230,3 +231,18 @@ def test_no_order_of_events_runs_more_than_the_limit(seed):
         # Any of them may end next, or be cancelled while it waits.
         left.remove(choose.choice(sorted(left)))
     assert most == min(limit, sum(map(len, arrays)))
+
+
+@pytest.mark.parametrize(
+    ("changed", "overridden"),
+    [
+        ("p --lr 1 seed=2 --n 5 --out o/1", None),
+        ("p --lr 1 seed=2 --n 1 --out elsewhere", None),
+        ("p --lr 10 seed=2 --n 1 --out o/1", "lr"),
+        ("p --lr 1 seed=3 --n 2 --out o/1", "seed"),
+    ],
+)
+def test_a_rerun_overrides_a_parameter_only_where_it_is_set(changed, overridden):
+    varied = Varied({}, {"command": " p --lr {lr} seed={seed} --n 1 --out o/{lr} "})
+    before = {"command": "p --lr 1 seed=2 --n 1 --out o/1".split()}
+    assert varied.overridden({"lr": "1", "seed": "2"}, before, {"command": changed.split()}) == overridden

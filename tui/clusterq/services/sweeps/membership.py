@@ -2,47 +2,68 @@
 
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 from clusterq.base.errors import ClusterqError
 from clusterq.plan.model import Plan
 from clusterq.plan.secrets import texts_in
-from clusterq.plan.storage import Values, plan_values
+from clusterq.plan.storage import Values, plan_values, read_values
+from clusterq.plan.sweep.expansion import RUN, label_of
+from clusterq.plan.sweep.placeholders import Place
 from clusterq.runs.amended_plan import amended_values
 from clusterq.runs.group import Member, find_group
 from clusterq.runs.record import Run
+from clusterq_ptq.spec import run_files
 
-_READ_BY_PROGRAM = ("command", "body")
+_READ_BY_PROGRAM = ("command", "body", "runtime.env.")
+
+
+class Varied(NamedTuple):
+    """Where a sweep's parameters stand in its plan."""
+
+    plan_keys: dict[str, str]
+    # What the program is given, with its placeholders, by dotted key.
+    texts: dict[str, str]
+
+    @classmethod
+    def of(cls, group_id: str) -> "Varied":
+        """Read the sweep's own files. Without them, no change is seen."""
+        with suppress(ClusterqError):
+            if group := find_group(group_id):
+                return cls(group.plan_keys, _texts(read_values(group.folder / run_files.PLAN)))
+        return cls({}, {})
+
+    def overridden(self, params: dict[str, str], before: Values, after: Values) -> str | None:
+        """Return a parameter that a change to a run's plan has overridden."""
+        for name, key in self.plan_keys.items():
+            was, now = _at(before, key), _at(after, key)
+            if now is not None and was is not None and str(now) != str(was):
+                return name
+        fills = {RUN: label_of(params)} | params
+        old_texts, new_texts = _texts(before), _texts(after)
+        for key, text in self.texts.items():
+            for name in [name for name in params if name not in self.plan_keys]:
+                # A value counts with its option, since another argument may well have the same.
+                uses = re.findall(rf"(?:(?<!\S)-[\w.-]+ )?\S*\{{{re.escape(name)}}}\S*", text)
+                filled = [f" {' '.join(Place((), use, 'plain').filled(fills).split())} " for use in uses]
+                had = [use for use in filled if use in old_texts.get(key, "")]
+                # Where it is a whole value, it is set. Inside a longer one it names an output, which may be moved.
+                setting = [
+                    use for use in had if use.endswith((f" {params[name]} ", f"={params[name]} "))
+                ] or had
+                if any(use not in new_texts.get(key, "") for use in setting):
+                    return name
+        return None
 
 
 def member_after(earlier: Run | None, plan: Plan) -> Member | None:
     """Return the place that a new run takes over. It has none if one of its parameters no longer holds."""
     if not earlier or not earlier.group or plan.resources.array:
         return None
-    plan_keys: dict[str, str] = {}
-    with suppress(ClusterqError):
-        group = find_group(earlier.group)
-        plan_keys = group.plan_keys if group else {}
-    has_changed = changed_parameter(earlier.params, amended_values(earlier), plan_values(plan), plan_keys)
-    return None if has_changed else Member.of(earlier)
-
-
-def changed_parameter(
-    params: dict[str, str], before: Values, after: Values, plan_keys: dict[str, str]
-) -> str | None:
-    """Return a parameter that a change to a run's plan has overridden."""
-    for name, value in params.items():
-        if name in plan_keys:
-            was, now = (_at(values, plan_keys[name]) for values in (before, after))
-            if now is not None and was is not None and str(now) != str(was):
-                return name
-            continue
-        # A value that stands in fewer places than before has been replaced.
-        word = re.compile(rf"(?<![A-Za-z0-9.]){re.escape(value)}(?![A-Za-z0-9]|\.\d)")
-        old_texts, new_texts = _texts(before), _texts(after)
-        for key in old_texts.keys() & new_texts.keys():
-            if value and len(word.findall(new_texts[key])) < len(word.findall(old_texts[key])):
-                return name
-    return None
+    overridden = Varied.of(earlier.group).overridden(
+        earlier.params, amended_values(earlier), plan_values(plan)
+    )
+    return None if overridden else Member.of(earlier)
 
 
 def _at(values: Values, dotted_key: str) -> object:
@@ -53,8 +74,9 @@ def _at(values: Values, dotted_key: str) -> object:
 
 
 def _texts(values: Values) -> dict[str, str]:
+    """Return each key's words, with one space before and after every word."""
     texts: dict[str, str] = {}
     for key, text in texts_in(values):
-        if key in _READ_BY_PROGRAM or key.startswith("runtime.env."):
-            texts[key] = f"{texts.get(key, '')} {text}"
+        if key.startswith(_READ_BY_PROGRAM):
+            texts[key] = texts.get(key, " ") + "".join(f"{word} " for word in text.split())
     return texts

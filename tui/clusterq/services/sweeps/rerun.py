@@ -27,7 +27,7 @@ from clusterq.services.chains.handover import hand_over
 from clusterq.services.checked import Checked, CheckedSweep
 from clusterq.services.planning import Planner, rerun, values_of_run
 from clusterq.services.sweeps.checking import PlannedRun, check_runs
-from clusterq.services.sweeps.membership import changed_parameter
+from clusterq.services.sweeps.membership import Varied
 from clusterq.services.sweeps.submitting import submit_sweep
 from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.requests import read_records
@@ -82,7 +82,7 @@ def check_rerun(
     changes = dict(changes)
     limit = read_limit(changes.pop(MAX_RUNNING, None)) or (group.max_running if group else None)
 
-    planner, planned, findings = _plan_again(old, changes, arguments, site, plan_keys)
+    planner, planned, findings = _plan_again(old, changes, arguments, site, Varied.of(group_id))
     active = [item for item in old if not item.job.has_ended]
     replaced = active if replaces else []
     if active and not replaces:
@@ -121,7 +121,7 @@ def _plan_again(
     changes: Values,
     arguments: ArgumentChanges | None,
     site: str | None,
-    plan_keys: dict[str, str],
+    varied: Varied,
 ) -> tuple[Planner, list[PlannedRun], list[Finding]]:
     """Return each run's plan with the changes, in which placeholders stand for its own parameters."""
     runs = [item.run for item in old if item.run]
@@ -135,7 +135,7 @@ def _plan_again(
             values, changed = with_changes(values, ArgumentChanges(**filled(asdict(arguments), fills)))
             told += changed
         before = values_of_run(run) if changes or arguments else values
-        if name := changed_parameter(run.params, before, values, plan_keys):
+        if name := varied.overridden(run.params, before, values):
             raise BadInput(
                 f"That change would override {name}, which the sweep varies.",
                 f"For a new sweep with other values, add --sweep {name}=A,B. Or resubmit one run by its id.",
