@@ -107,9 +107,16 @@ async def test_a_waiting_job_says_why_and_when_and_drops_both_once_it_runs(tmp_p
     waiting = running.job._replace(state="PENDING", reason="Resources", started=time.time() + 4000, elapsed=0)
     (tmp_path / "job.log").rename(tmp_path / "later.log")
     (tmp_path / "job.sbatch").write_text("#SBATCH --nodes=2\n")
-    async with opened(running._replace(job=waiting), NARROW) as user:
+    async with opened(running._replace(job=waiting), WIDE) as user:
         await user.press("enter")
-        await user.sees("starts in about 1h06m", "Why it waits", "Request", "#SBATCH --nodes=2")
+        await user.sees(
+            "starts in about 1h06m",
+            "Why it waits",
+            "Request",
+            "4 of 23",
+            "In line in gpu",
+            "#SBATCH --nodes=2",
+        )
         assert "Log ─" not in user.screen_text
         (tmp_path / "later.log").rename(tmp_path / "job.log")
         user.app.sources.tracked = running

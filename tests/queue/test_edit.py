@@ -241,3 +241,12 @@ def test_one_refusal_takes_back_the_change_to_a_sweeps_other_jobs(sandbox):
     circular = f"-dafterok:{sweep['jobs'][1]['job_id']}"
     assert "Nothing was changed" in call("edit", sweep["group"], circular, "-t5", "--force", status=1).stderr
     assert [request_of(job["job_id"]) for job in sweep["jobs"]] == before
+
+
+def test_a_script_of_the_users_keeps_its_edits_too(sandbox):
+    Path("own.sbatch").write_text("#!/bin/bash\n#SBATCH --hold -t 10 --gres=gpu:1\nhostname\n")
+    job_id = call_json("submit", "own.sbatch")["job_id"]
+    call("edit", job_id, "--gpus-per-node=2")
+    slurm("scontrol", "update", f"JobId={job_id}", "TimeLimit=20")
+    again = request_of(call_json("resubmit", job_id, "--replace")["job_id"])
+    assert (again["time"], again["gpus_per_node"]) == ("00:20:00", 2)

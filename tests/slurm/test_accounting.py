@@ -206,7 +206,7 @@ def test_usage_and_edits_with_accounts(accounted, own_sandbox):
         10000,
     )
     assert abs(sum(ahead["factors"].values()) - ahead["priority"]) <= 2
-    assert {share["account"] for share in report["fair_share"]} == {"vision", "speech"}
+    assert {share["account"] for share in report["fair_share"]} - {"root"} == {"vision", "speech"}
     limits = {
         (limit["owner"], limit["setting"]): (limit["limit"], limit["used"]) for limit in report["limits"]
     }

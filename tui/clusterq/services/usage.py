@@ -10,8 +10,7 @@ from typing import Any
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.units import counted
-from clusterq.runs.amended_plan import amended
-from clusterq.runs.attempts import read_attempts
+from clusterq.runs.attempts import read_attempts, size_of
 from clusterq.runs.listing import list_tracked
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob
@@ -125,7 +124,8 @@ def _allocations(queued: list[Job], since: int, now: int) -> tuple[list[Allocati
     record_outcomes(found)
     allocations, untold = [], 0
     for tracked in found:
-        if gpus := _gpus_of(tracked):
+        _, gpus = size_of(tracked)
+        if gpus:
             own = _attempts_of(tracked, gpus, now)
             allocations += own
             untold += not own and tracked.job.state not in ("PENDING", "CANCELLED")
@@ -133,16 +133,6 @@ def _allocations(queued: list[Job], since: int, now: int) -> tuple[list[Allocati
     if untold:
         note += f" The time of {counted(untold, 'job')} is not known."
     return allocations, note
-
-
-def _gpus_of(tracked: TrackedJob) -> int:
-    run, job = tracked.run, tracked.job
-    if tracked.source == "squeue" or not run:
-        return job.gpus
-    changes = amended(run, job.id).changes
-    per_node: int = changes.get("resources.gpus_per_node", run.gpus // max(run.nodes, 1))
-    nodes: int = changes.get("resources.nodes", run.nodes)
-    return nodes * per_node
 
 
 def _attempts_of(tracked: TrackedJob, gpus: int, now: int) -> list[Allocation]:

@@ -118,7 +118,8 @@ class Overview:
             boxes.append(Box("Command and environment", facts(runs, one_line_each=True)))
         rows = [fitted_row(boxes, self.width, room)]
         script = request.script_start(self.tracked, room)
-        rows += self._others(room - height_of(rows), fills=not script)
+        left = room - height_of(rows)
+        rows += self._others(left // 2 if script else left, fills=not script)
         left = room - height_of(rows)
         if left > FRAME_LINES and script:
             rows.append(fitted_row([Box("Script", script)], self.width, left))
