@@ -48,7 +48,8 @@ async def test_a_command_is_completed_and_shown_whole_and_a_fix_names_its_field(
         await user.sees(*ARGUMENTS)
         await user.press("tab")
         await user.sees("train.py", *ARGUMENTS)
-        assert user.app.screen.fields.current.key == "name"
+        fields = user.app.screen.fields
+        assert fields.rows[fields.cursor - 1].key == "command" != fields.current.key
 
         await fill(user, "resources.nodes", "1")
         await fill(user, "resources.gpus_per_node", "1")

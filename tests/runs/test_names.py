@@ -10,12 +10,21 @@ import pytest
 from clusterq.base.errors import BadInput
 from clusterq.cli import completion
 from clusterq.runs.lookup import find_parts
-from clusterq.runs.names import job_to_change, meaning_of
+from clusterq.runs.names import Meaning, job_to_change, meaning_of
 from clusterq.runs.record import Run
 from clusterq.runs.store import default_runs_dir, run_folder
 from clusterq.services.metrics import read_metrics
 from clusterq.services.why import why
-from support.cluster import clusterq, job_field, log_of, slurm, submit_shell, wait_for_state, wait_until
+from support.cluster import (
+    clusterq,
+    clusterq_json,
+    job_field,
+    log_of,
+    slurm,
+    submit_shell,
+    wait_for_state,
+    wait_until,
+)
 
 
 def by_sbatch(name, *flags):
@@ -106,3 +115,12 @@ def test_resubmit_changes_one_argument_of_the_last_job(sandbox):
     assert "0: --lr 1e-4 --seed=2\n" in again.stdout
     assert "Changed --lr 3e-4 to --lr 1e-4." in again.stderr
     assert "go after --" in clusterq("resubmit", "last", "--lr", "1", status=2).stderr
+
+
+def test_a_sweeps_name_means_the_sweep_and_a_run_that_is_rerun_alone_is_the_last(sandbox):
+    sweep = submit_shell("echo {n}", "-Jscan", "--sweep=n=1,2", "--directive=--hold")
+    assert meaning_of("scan") == meaning_of("last") == Meaning(sweep["group"])
+    assert sweep["group"] in dict(completion.job_ids())
+    again = clusterq_json("resubmit", sweep["jobs"][1]["job_id"], "--replace")
+    assert meaning_of("last").reference == again["run_dir"]
+    assert meaning_of("scan") == Meaning(sweep["group"])
