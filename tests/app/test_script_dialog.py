@@ -1,7 +1,7 @@
-"""Resubmitting a user's own script in the app."""
+"""Resubmitting a user's own script in the app, and a launcher's options in the form."""
 
 from clusterq.app.application import ClusterqApp
-from support.app import using
+from support.app import fill, using
 from support.cluster import clusterq_json, job_field, slurm, wait_for_state
 
 
@@ -39,3 +39,16 @@ async def test_the_remedy_for_a_script_takes_one_key_and_a_yes(sandbox, tmp_path
         await user.press("y")
         await user.until(lambda: getattr(user.app.screen, "job", None) and user.app.screen.job.job.id != old)
         assert job_field(user.app.screen.job.job.id, "MinMemory") == "2G"
+
+
+async def test_a_launcher_and_its_options_are_chosen_in_the_form(sandbox, tmp_path):
+    (tmp_path / "fsdp.yaml").write_text("distributed_type: FSDP")
+    old = clusterq_json("submit", "--launcher=accelerate", "--directive=--hold", "--", "true")["job_id"]
+    async with using(ClusterqApp(open_job=old)) as user:
+        await user.sees("resubmit")
+        await user.press("e")
+        await user.sees(f"job {old} again")
+        await fill(user, "launch.launcher_flags", "--config_file fsdp.yam")
+        await user.sees("✗ accelerate's config")
+        await user.press("enter", "end", "l", "enter")
+        await user.sees("Ready to submit")

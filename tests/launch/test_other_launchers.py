@@ -194,11 +194,13 @@ def test_two_ray_clusters_share_their_nodes_and_nothing_else(sandbox, tmp_path):
 
     first, second = jobs
     processes = processes_of(second)
-    token = next(filter(None, (process.environ().get("RAY_AUTH_TOKEN") for process in processes)))
+    token = clusterq("shell", second["job_id"], "--", "printenv", "RAY_AUTH_TOKEN").stdout.strip()
     assert can_join(seen["address"], token)
     assert not can_join(seen_by_ranks(first["run_dir"])[0]["address"], token)
+    raylets = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
+            raylets += [process] if process.name() == "raylet" else []
             assert token not in " ".join(process.cmdline())
             listening = [item.laddr.ip for item in process.net_connections() if item.status == "LISTEN"]
             assert all(address.endswith("127.0.0.1") for address in listening), process.cmdline()
@@ -206,7 +208,6 @@ def test_two_ray_clusters_share_their_nodes_and_nothing_else(sandbox, tmp_path):
     (driver,) = [group for group in groups if 0 in group["ranks"]]
     assert (driver["ranks"], Path(driver["frames"][-1]["file"]).name) == ([0], "with_ray.py")
 
-    raylets = [process for process in processes if process.name() == "raylet"]
     Path(first["run_dir"], "go").write_text("3")
     wait_for_state(first["job_id"], "FAILED")
     assert '"status": 3' in Path(first["run_dir"], "exit.json").read_text()

@@ -36,6 +36,7 @@ class ScriptDialog(Dialog[Run]):
     ScriptDialog Grid { height: auto; grid-size: 2; grid-columns: 15 1fr; grid-rows: 1; margin: 1 0; }
     ScriptDialog Label { color: $text-muted; }
     ScriptDialog Input { width: 1fr; }
+    ScriptDialog #script-facts { height: auto; }
     ScriptDialog #script-verdict { height: auto; max-height: 10; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [

@@ -66,7 +66,7 @@ USUAL = {
     "runtime.image": "Image",
     "runtime.env": "Variables",
     "launch.launcher": "Launcher",
-    "launch.launcher_flags": "Its options",
+    "launch.launcher_flags": "Launcher options",
     "launch.workdir": "Working folder",
 }
 # The labels that their keys do not give, of the fields behind "more".
