@@ -5,6 +5,21 @@ from support.cluster import job_field, slurm, wait_until
 from support.queue import held, request_of
 
 
+async def test_an_edit_that_is_refused_becomes_a_replacement(sandbox):
+    job_id = held("--requeue")["job_id"]
+    async with using() as user:
+        await user.sees(job_id)
+        await user.press("E")
+        await user.sees("04:00:00")
+        await user.press("4")
+        await user.sees("told to save", "replace with a new job")
+        await user.press("ctrl+r")
+        await user.until(lambda: type(user.app.screen).__name__ == "Confirm")
+        await user.press("y")
+        await user.until(lambda: job_field(job_id, "State") == "CANCELLED")
+    assert slurm("squeue", "--noheader", "--format=%l") == "4:00"
+
+
 async def test_a_waiting_job_is_edited_and_mended_in_place(sandbox):
     job_id = held()["job_id"]
     async with using(size=NARROW) as user:

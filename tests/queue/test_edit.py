@@ -161,7 +161,10 @@ def test_a_script_is_resized_only_where_it_will_follow(sandbox):
     call("edit", fixed, "-t30")
     # So it is with the script of an earlier release, too.
     stale = sbatch_held("#SBATCH --gpus-per-node=2\nsrun hostname")
-    assert "SLURM_GPUS_PER_NODE" in call("edit", stale, "--gpus-per-node=1", status=1).stderr
+    refusal = call("edit", stale, "--gpus-per-node=1", status=1).stderr
+    assert "SLURM_GPUS_PER_NODE" in refusal
+    new = call_json(*shlex.split(refusal.partition(": clusterq ")[2].splitlines()[0]))
+    assert request_of(new["job_id"])["gpus_per_node"] == 1
     told = held(shell="echo --num_nodes 1")["job_id"]
     assert "--num_nodes 1" in call("edit", told, "-N2", status=1).stderr
     unmanaged = call_json("submit", HELD, "--set", "gpu_request=none", "--", "true")["job_id"]

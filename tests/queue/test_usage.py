@@ -64,7 +64,7 @@ def test_the_place_in_the_queue_and_a_remedy_that_keeps_it(sandbox):
 
     # A job that clusterq did not submit gets its remedy too.
     found = call_json("why", too_long)
-    assert (found["edit"], found["resubmit"]) == (f"clusterq edit {too_long} --time=04:00:00", None)
+    assert found["edit"] == f"clusterq edit {too_long} --time=04:00:00"
     call(*shlex.split(found["edit"])[1:])
     assert request_of(too_long)["time"] == "04:00:00"
     wait_until(lambda: job_field(ours, "Reason") in ("Priority", "Resources"))

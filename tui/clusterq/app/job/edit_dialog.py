@@ -102,10 +102,8 @@ class EditDialog(Dialog[Outcome]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "replace":
-            return (
-                self._is_refused
-                and len({part.run.folder if part.run else None for part in self._parts} - {None}) == 1
-            )
+            jobs = {(part.job.parent_id, part.run.folder if part.run else None) for part in self._parts}
+            return self._is_refused and len(jobs) == 1
         return self._can_force if parameters == (True,) else True
 
     def action_step(self, step: int) -> None:
@@ -215,14 +213,22 @@ async def edit_jobs(app: BaseApp, parts: Sequence[TrackedJob]) -> bool:
     """Open the dialog on these jobs, and tell whether they were changed."""
     outcome = await app.push_screen_wait(EditDialog(parts, await in_thread(lambda: _present_values(parts))))
     if outcome and outcome.action == "replace":
-        from clusterq.app.launch.rerun import Rerun
-        from clusterq.plan.merge import stack
-        from clusterq.services.planning import only_tasks_of
-
-        run, job_id = next(part.run for part in parts if part.run), name_of(parts)
-        changes = stack(only_tasks_of(job_id, run), nest(outcome.asked))
-        await app.open_rerun(Rerun(run, job_id, replaces=True), changes, submit=True)
+        await _replace(app, parts, outcome.asked)
     return bool(outcome)
+
+
+async def _replace(app: BaseApp, parts: Sequence[TrackedJob], asked: Changes) -> None:
+    from clusterq.app.job.script_dialog import resubmit_script
+    from clusterq.app.launch.rerun import Rerun
+    from clusterq.plan.merge import stack
+    from clusterq.services.planning import only_tasks_of
+
+    run, job_id = parts[0].run, name_of(parts)
+    if run:
+        changes = stack(only_tasks_of(job_id, run), nest(asked))
+        await app.open_rerun(Rerun(run, job_id, replaces=True), changes, submit=True)
+    else:
+        await resubmit_script(app, parts[0].job.parent_id, job_id, nest(asked), replaces=True)
 
 
 async def confirm_edit(app: BaseApp, tracked: TrackedJob, asked: Changes) -> None:

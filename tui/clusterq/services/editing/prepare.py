@@ -121,13 +121,9 @@ def _targets_to_change(edit: Edit) -> list[Target]:
     again = ["clusterq", "resubmit", edit.job_id if first.has_its_id else first.reference]
     flags = flag_words(edit.asked)
     if running:
-        fix = f"To start it over with the change, run `clusterq requeue {edit.job_id}` and then this command."
-        if first.run:
-            fix = f"To start it over with the change: {shlex.join([*again, '--replace', *flags])}"
+        fix = f"To start it over with the change: {shlex.join([*again, '--replace', *flags])}"
         raise BadInput(f"Job {edit.job_id} is running, so only its time limit can be changed.", fix)
-    fix = (
-        f"To run it again with the change: {shlex.join([*again, *flags])}" if first.run else "Submit it anew."
-    )
+    fix = f"To run it again with the change: {shlex.join([*again, *flags])}"
     raise BadInput(f"Job {edit.job_id} has ended, so it cannot be changed.", fix)
 
 

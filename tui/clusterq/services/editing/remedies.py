@@ -18,7 +18,7 @@ from clusterq.workloads.remedy import Remedy
 
 
 def in_place_if_possible(found: Diagnosis, tracked: TrackedJob) -> Diagnosis:
-    """Mark the remedy if an edit passes every check. A job without a plan keeps no other remedy."""
+    """Mark the remedy if an edit passes every check."""
     if not found.remedy:
         return found
     remedy = found.remedy
@@ -30,8 +30,7 @@ def in_place_if_possible(found: Diagnosis, tracked: TrackedJob) -> Diagnosis:
     for choice in choices:
         if _can_edit(tracked, changes_in_place(choice)):
             return replace(found, remedy=replace(choice, is_in_place=True))
-    has_plan = tracked.run and tracked.run.plan_path.exists()
-    return found if has_plan or tracked.job.state != "PENDING" else replace(found, remedy=None)
+    return found
 
 
 def _names_type(tracked: TrackedJob) -> bool:

@@ -60,13 +60,8 @@ class Target:
 
     def how_to_replace(self, asked: Changes) -> str:
         """Return the fix for a change that cannot be made in place."""
-        flags, run = flag_words(asked), self.tracked.run
-        if run:
-            line = shlex.join(["clusterq", "resubmit", self.job_id, "--replace", *flags])
-            return f"Put a new job in its place, at the end of the queue: {line}"
-        script = self.tracked.job.command or "SCRIPT"
-        line = shlex.join(["clusterq", "submit", script, *flags])
-        return f"Submit it anew, and then cancel job {self.job_id}: {line}"
+        line = shlex.join(["clusterq", "resubmit", self.job_id, "--replace", *flag_words(asked)])
+        return f"Put a new job in its place, at the end of the queue: {line}"
 
 
 def named_id(reference: str, parts: Sequence[TrackedJob]) -> str:
