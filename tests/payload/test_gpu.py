@@ -74,7 +74,7 @@ SLOW = (
     Case("gpt_oss", "--recipe=nvfp4a16 --method=local_hessian --engine=sglang", ranks=(1,), source=mxfp4),
     Case("moe", "--recipe=nvfp4 --method=mse", ranks=(1,)),
     Case("moe", "--recipe=fp8_block", ranks=(1,), source=fp8_blocks),
-    Case("shared_kv", "--recipe=fp8_dynamic", WHOLE_MODEL),
+    Case("shared_kv", "--recipe=fp8_dynamic --method=max", WHOLE_MODEL),
     Case("moe", "--recipe=auto --max-kl=0.002 --serve-on=h100", ranks=(2,), sums=True),
 )
 
