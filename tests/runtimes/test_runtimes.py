@@ -11,6 +11,7 @@ from payload.reader import relative_errors
 from payload.tiny_models import make_model
 from support.cluster import clusterq, clusterq_json, log_of, run_probe, wait_until
 from support.nvml import build_nvml
+from support.projects import edit_all, repository
 from support.terminal import in_terminal
 
 pytestmark = [pytest.mark.runtimes, pytest.mark.timeout(1800)]
@@ -163,3 +164,18 @@ def test_accelerate_in_an_image_sees_its_config_and_forms_one_world(apptainer, t
         assert (rank["sum"], rank["env"]["IN_IMAGE"]) == (3, "yes")
         assert rank["env"]["ACCELERATE_MIXED_PRECISION"] == "bf16"
     assert len(ranks) == 2
+
+
+@pytest.mark.parametrize("runtime", ["apptainer", "modules", "old_python"])
+def test_a_sweep_runs_its_frozen_code(sandbox, request, tmp_path, runtime):
+    files = {"run.sh": "echo old\npython3 a.py $1\n", "a.py": "import b", "b.py": "print('old')"}
+    project = repository(tmp_path / "project", files)
+    flags = [*request.getfixturevalue(runtime), "--launcher=srun", "--directive=--hold", "-D", project]
+    jobs = clusterq_json("submit", *flags, "--sweep=n=1,2", "--", "bash", "run.sh", "{n}")["jobs"]
+    edit_all(project)
+    for job in jobs:
+        clusterq("release", job["job_id"])
+    for job in jobs:
+        wait_until(Path(job["run_dir"], "exit.json").exists)
+        assert log_of(job).count("0: old") == 2, log_of(job)
+    assert clusterq_json("code", jobs[1]["job_id"])["packages_seen_by"] == "job"
