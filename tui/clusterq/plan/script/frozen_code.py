@@ -51,7 +51,7 @@ def mounts(plan: Plan) -> list[str]:
     return [
         f"if [[ -d {_TOOLS} ]]; then",
         f'    [[ ! -L {_COPY} ]] || mounts+=",$(readlink "{_COPY}"):$(readlink "{_COPY}")"',
-        f"    marks=${{CLUSTERQ_RUN_DIR%/*}}/{run_files.WRITTEN_MARKS}",
-        '    mkdir -p "$marks" && mounts+=",$marks:$marks"',
+        f"    marks=${{CLUSTERQ_RUN_DIR%/*}}/{run_files.WRITTEN_MARKS}-${{SLURM_JOB_UID:-}}",
+        '    (umask 077 && mkdir -p "$marks") && mounts+=",$marks:$marks"',
         "fi",
     ]

@@ -90,7 +90,9 @@ def tracked_files(root: str) -> list[str]:
 
 def untracked_folders(root: str) -> list[str]:
     """Return the topmost folders of which nothing is tracked. git does not look through them for this."""
-    names = _names(_git(root, "ls-files", "-z", "--others", "--exclude-standard", "--directory"))
+    names = _names(
+        _git(root, "ls-files", "-z", "--others", "--exclude-standard", "--directory", "--no-empty-directory")
+    )
     return [name for name in names if name.endswith("/")]
 
 

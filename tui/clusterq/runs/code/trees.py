@@ -14,9 +14,11 @@ from clusterq_ptq.spec import run_files
 
 # An untracked folder with more files than this is a data set, unless they are mostly code.
 _MOST_UNTRACKED = 20_000
+_MOST_SKIPPED = 100
 # Outside git nothing says where a project ends, so the search is bounded.
 _MOST_FOLDERS = 2_000
 _MOST_ENTRIES = 20_000
+_MOST_ENTRIES_IN_ALL = 200_000
 _SOURCE_FOLDERS = ("src", "lib", "python")
 _PROJECT_MARKS = frozenset([".git", "pyproject.toml", "setup.py", "pyvenv.cfg", "conda-meta", run_files.RUN])
 
@@ -166,7 +168,7 @@ class _Finder:
                     skipped[inner] = "too many files"
                     waiting = [other for other in waiting if not other.startswith(inner)]
                     count -= len(names)
-                    if len(skipped) > _MOST_FOLDERS // 20:
+                    if len(skipped) > _MOST_SKIPPED:
                         return {folder: "too many files"}
         return skipped
 
@@ -177,10 +179,13 @@ class _Finder:
         self._searched.add(root)
         # Such a folder holds all kinds of things, so only a proper package there counts.
         is_common = root in ("/", os.path.realpath(os.path.expanduser("~")), tempfile.gettempdir())
-        found, waiting = [], [""]
+        found, waiting, count = [], [""], 0
         for inner in islice(waiting, _MOST_FOLDERS):
             entries = _entries(f"{root}/{inner}")
             names = {entry.name for entry in entries}
+            count += len(names)
+            if count > _MOST_ENTRIES_IN_ALL:
+                break
             if inner and not _holds_modules(inner, names, is_common):
                 continue
             for entry in entries:

@@ -21,7 +21,7 @@ _TEXT_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".jsonl", ".t
 class FrozenFiles:
     def __init__(self, code: str) -> None:
         self._run_dir = os.path.dirname(code)
-        self._marks = os.path.dirname(self._run_dir) + "/.written"
+        self._marks = f"{os.path.dirname(self._run_dir)}/.written-{os.environ.get('SLURM_JOB_UID', '')}"
         # By the real path of each original: its kind, and the tree's root and copy.
         self._files: dict[str, tuple[str, str, str]] = {}
         self._names: set[str] = set()

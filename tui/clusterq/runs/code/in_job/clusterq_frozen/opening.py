@@ -94,7 +94,7 @@ class _Stat(_StandIn):
 class _OpenDescriptor(_StandIn):
     def _call(self, arguments: "tuple[Any, ...]", options: "dict[str, Any]") -> "Any":
         flags = arguments[1] if len(arguments) > 1 else options.get("flags")
-        if arguments and isinstance(flags, int) and flags & _WRITING_FLAGS:
+        if arguments and isinstance(flags, int) and flags & _WRITING_FLAGS and not flags & os.O_DIRECTORY:
             self._files.note_write(_in_folder(arguments[0], options.get("dir_fd")))
         return self.__wrapped__(*arguments, **options)
 
