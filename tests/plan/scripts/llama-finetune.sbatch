@@ -105,8 +105,8 @@ mounts+=,/project:/project
 [[ ! -f $HF_TOKEN_PATH ]] || mounts+=",$HF_TOKEN_PATH:$HF_TOKEN_PATH:ro"
 if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
     [[ ! -L $CLUSTERQ_RUN_DIR/code ]] || mounts+=",$(readlink "$CLUSTERQ_RUN_DIR/code"):$(readlink "$CLUSTERQ_RUN_DIR/code")"
-    marks=${CLUSTERQ_RUN_DIR%/*}/.written
-    mkdir -p "$marks" && mounts+=",$marks:$marks"
+    marks=${CLUSTERQ_RUN_DIR%/*}/.written-${SLURM_JOB_UID:-}
+    (umask 077 && mkdir -p "$marks") && mounts+=",$marks:$marks"
 fi
 # The image's own variables win unless --container-env names them.
 container=(
