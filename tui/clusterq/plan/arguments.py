@@ -23,7 +23,7 @@ _OPTION = re.compile(r"--?[A-Za-z][\w.:/@+-]*(=.*)?", re.DOTALL)
 _ASSIGNMENT = re.compile(r"[+~]{0,2}[A-Za-z_][\w./@-]*=.*", re.DOTALL)
 # argparse takes any other word that begins with a dash for an option, -1e-4 too.
 _PLAIN_NEGATIVE = re.compile(r"-\d*\.?\d+")
-_SHELL_TOKEN = re.compile(
+SHELL_TOKEN = re.compile(
     r"""(?P<skipped>\\\n|\#.*)
     | (?P<end>\d*[<>]|[;&|()\n])
     | (?:'[^']*'|"(?:\\[\s\S]|[^"\\])*"|\$\([^()]*\)|\\.|[^\s;&|<>()\\])+""",
@@ -97,7 +97,7 @@ def change_arguments(words: Sequence[str], changes: ArgumentChanges) -> tuple[li
 
 def change_in_shell(script: str, changes: ArgumentChanges) -> tuple[str, list[Finding]]:
     """Change arguments where they stand in shell code. All the rest of it stays as it is, byte for byte."""
-    tokens = [token for token in _SHELL_TOKEN.finditer(script) if not token["skipped"]]
+    tokens = [token for token in SHELL_TOKEN.finditer(script) if not token["skipped"]]
     editor = _Editor(["--" if token["end"] else token[0] for token in tokens], is_shell=True)
     for edit in editor.edits_for(changes):
         start, stop = tokens[edit.start].start(), tokens[edit.stop - 1].end()

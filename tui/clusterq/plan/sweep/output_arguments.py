@@ -1,0 +1,141 @@
+"""Finding the paths that a user's program is told to write, by the names that programs give such options.
+
+A path that two runs share stops the submit. So a value counts only if it can be a path, and an option only if it is
+not likely to name an input.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from clusterq.plan.arguments import SHELL_TOKEN
+from clusterq.plan.outputs import absolute, workdir_of
+from clusterq.plan.storage import Values
+from clusterq.plan.sweep.placeholders import readers_of
+
+_PLACE = r"_?(dir|directory|folder|path|file|filename|prefix)"
+_WRITTEN = re.compile(
+    rf"out|output|(\w+_)?(out|output|save){_PLACE}|(out|output|save)_(to|model|jsonl?|csv)"
+    rf"|(dump|export|results?|work|run|exp|default_root){_PLACE}|(log|metrics|report)_?(file|path)"
+)
+# These also name an optimizer, a shell's option or a strategy.
+_VAGUE = re.compile(r"o|save|results?")
+# A trainer writes these, and an evaluation reads them.
+_CHECKPOINT = re.compile(rf"(ckpt|checkpoints?){_PLACE}")
+_READS_CHECKPOINTS = re.compile(r"(?i).*(eval|infer|predict|generate|sample|score|bench)[^/]*")
+# Loggers make a folder in these for each name of a run.
+_LOG_FOLDER = re.compile(r"(logs?|logging|tensorboard|tb)_?(dir|folder)")
+_RUN_NAME = re.compile(r"((run|exp|experiment)_?)?name")
+
+_NO_PATH = re.compile(
+    r"(?i)-.*|[<>;&|()\n]|[\d.]*\d|/dev/.*|true|false|none|null|no|yes|jsonl?|csv|tsv|yaml|te?xt|table|std(out|err)|"
+)
+_LIKE_A_PATH = re.compile(r"[^=]*(/.*|\.[A-Za-z]\w*)|(out|res|run|log|ckpt|checkpoint|exp)[\w-]*")
+# What the job fills in may hold its id, or the time.
+_FILLED_LATER = re.compile(r"[$`%]|\{output}")
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)}")
+_OF_THE_JOB = ("SLURM", "CLUSTERQ_", "TMPDIR")
+_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*['"]?(\w+)['"]?(.*)\n[\s\S]*?^\t*\1$""", re.MULTILINE)
+
+
+class Output(NamedTuple):
+    # As they are written, such as --out and results.json.
+    option: str
+    path: str
+    # What two runs must not have in common.
+    place: str
+
+
+class _Setting(NamedTuple):
+    option: str
+    value: str
+    # The value as an absolute path, with the variables that are known at the submit.
+    place: str
+
+    def is_named(self, pattern: re.Pattern[str]) -> bool:
+        """Match the option's last word, or its last two, as of hydra.run.dir."""
+        words = self.option.lstrip("-+").replace("-", "_").lower().split(".")
+        return bool(pattern.fullmatch(words[-1]) or pattern.fullmatch("_".join(words[-2:])))
+
+
+def outputs_of(values: Values) -> list[Output]:
+    """Return what a run's arguments, redirections and variables name as outputs."""
+    words, code = _words(values)
+    settings = list(_settings(values, words, code))
+    run_names = [setting.value for setting in settings if setting.is_named(_RUN_NAME)]
+    outputs = []
+    for setting in settings:
+        if _NO_PATH.fullmatch(setting.value) or _FILLED_LATER.search(setting.place):
+            continue
+        if setting.is_named(_LOG_FOLDER):
+            outputs.append(Output(setting.option, setting.value, "/".join([setting.place, *run_names])))
+        elif _is_written(setting, values, words):
+            outputs.append(Output(*setting))
+    return outputs
+
+
+def _is_written(setting: _Setting, values: Values, words: list[str]) -> bool:
+    if setting.option in (">", "tee") or setting.is_named(_VAGUE):
+        return bool(_LIKE_A_PATH.fullmatch(setting.value))
+    if not setting.is_named(_CHECKPOINT):
+        return setting.is_named(_WRITTEN)
+    if values.get("after") or os.path.isfile(setting.place):
+        return False
+    programs = [word for word in words if word.endswith((".py", ".sh"))] or words[:3]
+    return not (os.path.isdir(setting.place) and any(map(_READS_CHECKPOINTS.fullmatch, programs)))
+
+
+def _words(values: Values) -> tuple[list[str], str]:
+    """Return the words of the command and the body without their quotes, and the shell code among them."""
+    command = values.get("command")
+    given = [str(word) for word in command] if isinstance(command, list) else []
+    words, code = [], ""
+    for text, reader in [*zip(given, readers_of(given), strict=True), (values.get("body") or "", "shell")]:
+        if reader == "plain":
+            words.append(text)
+        elif reader == "shell":
+            code += f"{text}\n"
+            for token in SHELL_TOKEN.finditer(_HERE_DOCUMENT.sub(r"\2", str(text))):
+                if not token["skipped"]:
+                    words.append(token[0].replace('"', "").replace("'", ""))
+    return words, code
+
+
+def _settings(values: Values, words: list[str], code: str) -> Iterator[_Setting]:
+    """Yield each option with its value, following the code's `cd` and its assignments."""
+    folder = workdir_of({"launch": _table(values, "launch")})
+    used = {plain or braced for plain, braced in _VARIABLE.findall(code)}
+    variables = {
+        name: os.environ[name] for name in used & os.environ.keys() if not name.startswith(_OF_THE_JOB)
+    }
+
+    def expanded(text: str) -> str:
+        return _VARIABLE.sub(lambda match: variables.get(match[1] or match[2], match[0]), text)
+
+    of_plan = [(name, str(value)) for name, value in _table(_table(values, "runtime"), "env").items()]
+    for option, value in [*of_plan, *_options(words)]:
+        if option in used:
+            # It counts where it is used, since the rest of the path may tell the runs apart.
+            variables[option] = expanded(value)
+        elif option == "cd":
+            folder = absolute(expanded(value), folder)
+        else:
+            yield _Setting(option, value, absolute(expanded(value), folder))
+
+
+def _options(words: list[str]) -> Iterator[tuple[str, str]]:
+    for before, word, following in zip(["", *words], words, [*words[1:], ""], strict=False):
+        name, equals, value = word.partition("=")
+        if equals:
+            yield name, value
+        elif word.startswith("-") or word in ("cd", "tee"):
+            yield word, following
+        # Runs may well append to one file, with >>.
+        elif word in (">", "1>", "2>") and not before.endswith(">"):
+            yield ">", following
+
+
+def _table(values: Values, name: str) -> Values:
+    table = values.get(name)
+    return table if isinstance(table, dict) else {}
