@@ -3,7 +3,9 @@
 import itertools
 import math
 import random
+import shlex
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +14,11 @@ from clusterq.plan.storage import read_values
 from clusterq.plan.sweep.expansion import Sweep
 from clusterq.plan.sweep.lists import as_flag, from_flags
 from clusterq.plan.sweep.outputs import check_outputs, move_apart
+from clusterq.runs.tracking import TrackedJob
 from clusterq.services.sweeps.batches import within_limit
+from clusterq.services.sweeps.limit import turn_for
 from clusterq.services.sweeps.membership import Varied
+from clusterq.slurm.jobs import Job
 
 AWKWARD = [
     "1e-4", "007", "a b", "it's", 'say "hi"', "a,b", "$HOME", "$(touch x)", "`touch x`", "50%", "%j", "org/name",
@@ -195,22 +200,74 @@ def test_an_export_folder_gets_a_folder_for_each_run():
     assert "out/recipe-a" in notes[0].message
 
 
+def shared_outputs(**values):
+    return [(item.severity, item.message) for item in check_outputs(runs_of("lr=1,2", "seed=1,2", **values))]
+
+
+@pytest.fixture
+def earlier_checkpoints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SCRATCH", "/scratch/me")
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old.ckpt").touch()
+
+
 @pytest.mark.parametrize(
-    ("words", "severity"),
+    ("line", "named"),
     [
-        (["--output_dir", "out"], "error"),
-        (["--output-dir=out/{lr}"], "error"),
-        (["trainer.default_root_dir=my out"], "error"),
-        (["--out", "results.json"], "warning"),
-        (["--output_dir", "out/{lr}-{seed}"], None),
-        (["--output_dir", "out/{run}"], None),
-        (["--save", "--data", "in"], None),
-        (["--save", "true", "-o", "/dev/null"], None),
+        ("train.py --output_dir out", "--output_dir out"),
+        ("train.py --output-dir=out/{lr}", "--output-dir out/1"),
+        ("train.py 'trainer.default_root_dir=my out'", "trainer.default_root_dir my out"),
+        ("train.py hydra.run.dir=out", "hydra.run.dir out"),
+        ("train.py --out results.json", "--out results.json"),
+        ("train.py --output tried", "--output tried"),
+        ("train.py -o model.pt", "-o model.pt"),
+        ("train.py --outfile a", "--outfile a"),
+        ("train.py --metrics-file m.json", "--metrics-file m.json"),
+        ("train.py --log-dir logs", "--log-dir logs"),
+        ("train.py --checkpoint-dir old", "--checkpoint-dir old"),
+        ("eval.py --checkpoint-dir new", "--checkpoint-dir new"),
+        ("train.py --output_dir out --run_name {run}", "--output_dir out"),
+        ("bash -c 'train {lr} > train.txt 2>&1'", "> train.txt"),
+        ("bash -c 'train {lr} | tee train.txt'", "tee train.txt"),
+        ("""bash -c 'train --out "$SCRATCH/x"'""", "--out $SCRATCH/x"),
+        ("bash -c 'D=out; train --save $D/last.pt'", "--save $D/last.pt"),
+        ("bash -c 'cd {run}; train --out ../x'", "--out ../x"),
     ],
 )
-def test_an_output_argument_that_runs_share_is_found(words, severity):
-    runs = runs_of("lr=1,2", "seed=1,2", command=["train.py", "{lr}", "{seed}", *words])
-    assert [finding.severity for finding in check_outputs(runs)] == ([severity] if severity else [])
+def test_an_output_that_runs_share_is_refused(earlier_checkpoints, line, named):
+    ((severity, message),) = shared_outputs(command=shlex.split(line))
+    assert severity == "error"
+    assert f"both have {named}, and" in message
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "train.py --output_dir out/{lr}-{seed} --out {run}.json",
+        "train.py --save --data in --save true -o /dev/null --out - --output json",
+        "set -o pipefail; train.py -o adam --save best; ssh -o UserKnownHostsFile=a/b node",
+        "train.py --log-dir logs --name {run}",
+        "train.py --ckpt_path old.ckpt",
+        "python eval.py --checkpoint-dir old",
+        "OUT=out; train.py --out $OUT/{run}",
+        "OUT=out/$SLURM_JOB_ID; train.py --out $OUT > $CLUSTERQ_RUN_DIR/x.txt",
+        "cd out/{run} && train.py --output_dir . > log.txt",
+        "train.py >> all.csv 2>> all.err | tee -a all.txt >&2",
+        "(( a > b )) # --out x.json",
+        "python - <<'END'\nif a > b.c: out='x.json'\nEND",
+    ],
+)
+def test_what_is_no_shared_output_is_let_through(earlier_checkpoints, code):
+    assert shared_outputs(body=code) == []
+
+
+def test_the_plans_own_keys_name_outputs_too(earlier_checkpoints):
+    assert shared_outputs(command=["p"], runtime={"env": {"OUTPUT_DIR": "out"}})
+    assert shared_outputs(command=["p"], output_path="out")
+    assert not shared_outputs(command=["p", "--out", "out/{run}"], output_path="out")
+    assert not shared_outputs(command=["p", "--out", "x.json"], launch={"workdir": "{run}"})
+    assert not shared_outputs(command=["p", "--checkpoint-dir", "new"], after=["train"])
 
 
 def test_a_fixed_rendezvous_port_is_refused():
@@ -231,6 +288,22 @@ def test_no_order_of_events_runs_more_than_the_limit(seed):
         # Any of them may end next, or be cancelled while it waits.
         left.remove(choose.choice(sorted(left)))
     assert most == min(limit, sum(map(len, arrays)))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_order_of_reruns_and_cancels_exceeds_the_limit(seed):
+    choose = random.Random(seed)
+    limit, queue, turns = choose.randint(1, 6), {}, {}
+    for job_id in map(str, range(1, 30)):
+        size = choose.choice([1, 1, 1, 2, 7])
+        turns[job_id] = turn_for(size, limit, [task for tasks in queue.values() for task in tasks])
+        job = Job(f"{job_id}_0", job_id, "train", "me", "gpu", "PENDING")
+        queue[job_id] = [TrackedJob(job, SimpleNamespace(folder=None), "squeue")] * size
+        if choose.random() < 0.6:
+            del queue[choose.choice(list(queue))]
+        may_run = [other for other in queue if queue.keys().isdisjoint(turns[other].behind)]
+        assert sum(min(turns[other].places, len(queue[other])) for other in may_run) <= limit
+        assert may_run or not queue
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from clusterq.plan.storage import read_values
 from clusterq.runs.store import default_runs_dir
 from support.cluster import CLUSTERQ, clusterq, clusterq_json, job_field, reconfigure, slurm, wait_until
 from support.plans import headers_only_model
@@ -55,6 +59,7 @@ def test_a_sweep_runs_as_one_array_and_its_failed_runs_run_again(sandbox):
     assert [run[:2] for run in seen] == [
         [[*job["params"].values(), '{"a":1}'], job["params"]["tag"]] for job in jobs
     ]
+    assert not list(default_runs_dir().glob("*/unreleased.json"))
     assert len({port for _, _, port in seen}) == 4
     assert len({Path(job["run_dir"], "code").resolve() for job in jobs}) == 1
 
@@ -93,6 +98,9 @@ def test_a_sweep_over_plan_keys_keeps_its_limit_and_is_controlled_as_one(sandbox
     clusterq("cancel", sweep["jobs"][2]["run_dir"])
     assert states(group) == ["PENDING", "PENDING", "CANCELLED", "PENDING"]
     assert job_field(new["job_id"], "TimeLimit") == "7:00"
+    # It keeps to the limit, and the arrays do not wait for it in their turn.
+    assert re.findall(r"afterany:(\d+)", job_field(new["job_id"], "Dependency")) == [first, second]
+    assert new["job_id"] not in re.findall(r"\d+", job_field(second, "Dependency"))
 
     assert clusterq_json("release", group) == [{"job_id": group, "released": True}]
     followed = clusterq("logs", "-f", group, status=1)
@@ -148,8 +156,31 @@ def test_quantizations_share_an_array_and_no_export_folder(sandbox, tmp_path):
     assert folders == [Path(job["plan"]["quantize"]["export_dir"]).name for job in planned]
     assert all("_" in job["job_id"] for job in jobs)
     assert "--calib-size=16" in Path(jobs[2]["run_dir"], "job.sbatch").read_text()
+    jobs = clusterq_json("submit", *flags, "--recipe=w8a8", "--overwrite")["jobs"]
+    assert [Path(job["export_dir"]).name for job in jobs] == ["model-w8a8", "model-w8a8-2"]
     refused = clusterq("submit", *flags[:3], "--sweep=recipe=fp8,fp9", status=2)
     assert "With recipe=fp9: " in refused.stderr
+
+
+def test_reruns_keep_their_outputs_apart_and_need_no_file_of_the_sweeps(sandbox):
+    Path("site.toml").write_text('[resources]\noutput = "%x.log"\n')
+    flags = [*HELD, "--site=./site.toml", "--sweep=x=a b,a-b,c"]
+    command = ["--", "echo", "--x", "{x}", "--out", "r.json"]
+    assert "Write r-{run}.json" in clusterq("submit", *flags, *command, status=2).stderr
+    sweep = clusterq_json("submit", *flags, "--force", *command)
+    group, jobs = sweep["group"], sweep["jobs"]
+    assert read_values(Path(jobs[0]["run_dir"], "plan.toml"))["resources"]["output"] == "%x-%j.log"
+    clusterq("cancel", group)
+    # What --force let through is not asked about again.
+    clusterq("resubmit", group, "--dry-run", "-t", "5")
+    again = clusterq_json("resubmit", group, "--dry-run", "--arg", "out={run}")["jobs"]
+    assert [job["plan"]["command"][-1] for job in again] == ["x-a-b", "x-a-b_1", "x-c"]
+
+    next(default_runs_dir().glob("*/group.json")).write_text("{")
+    one = clusterq_json("resubmit", jobs[1]["run_dir"], "--arg", "out={run}")
+    assert read_values(Path(one["run_dir"], "plan.toml"))["command"][-1] == "x-a-b_1"
+    assert one["group"] == group
+    clusterq("cancel", one["job_id"])
 
 
 def test_a_refusal_half_way_leaves_no_job(sandbox):
@@ -171,32 +202,68 @@ def test_a_refusal_half_way_leaves_no_job(sandbox):
     assert not list(default_runs_dir().glob("*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
-def test_an_interrupt_leaves_no_job_though_sbatch_had_yet_to_answer(sandbox, tmp_path, number):
-    """The real sbatch takes the second array, and its answer is kept back."""
-    slow = tmp_path / "bin" / "sbatch"
+# The real sbatch takes the second array, and its answer is kept back.
+SECOND_SBATCH_HANGS = """
+[[ $* == *--parsable* ]] || exec $real "$@"
+mkdir first 2> /dev/null && exec $real "$@"
+$real "$@" > /dev/null
+"""
+RELEASE_HANGS = '[[ $1 == release ]] || exec $real "$@"'
+
+
+@contextmanager
+def hanging_submit(command, before_it_hangs, **options):
+    """Yield a submit of two arrays, once it hangs in that command of Slurm's."""
+    slow = Path("bin", command).absolute()
     slow.parent.mkdir()
     slow.write_text(
-        f'#!/bin/bash\nreal={shutil.which("sbatch")}\n[[ $* == *--parsable* ]] || exec $real "$@"\n'
-        'mkdir first 2> /dev/null && exec $real "$@"\n$real "$@" > /dev/null\ntouch second\nexec sleep 600\n'
+        f"#!/bin/bash\nreal={shutil.which(command)}\n{before_it_hangs}\n"
+        "touch hangs\nexec tail --pid=$PPID -f /dev/null\n"
     )
     slow.chmod(0o755)
     environ = os.environ | {"PATH": f"{slow.parent}:{os.environ['PATH']}", "CLUSTERQ_TIMEOUT": "300"}
     argv = [*CLUSTERQ, "submit", *QUICK, "--sweep=nodes=1,2", "--sweep=x=1,2", "--", "echo", "{x}"]
-    with subprocess.Popen(
-        argv,
-        env=environ,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
-    ) as submit:
-        wait_until(Path("second").exists)
-        assert queued("Reason") == ["JobHeldUser"] * 2
+    with subprocess.Popen(argv, env=environ, stderr=subprocess.PIPE, text=True, **options) as submit:
+        try:
+            wait_until(Path("hangs").exists)
+            assert queued("Reason") == ["JobHeldUser"] * 2
+            yield submit
+        finally:
+            submit.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_an_interrupt_leaves_no_job_though_sbatch_had_yet_to_answer(sandbox, number):
+    heed = partial(signal.signal, number, signal.SIG_DFL)
+    with hanging_submit("sbatch", SECOND_SBATCH_HANGS, preexec_fn=heed) as submit:
         submit.send_signal(number)
         assert "None of its jobs is in the queue" in submit.stderr.read()
-    assert submit.returncode == 130
+        assert submit.wait() == 130
     assert not queued()
     assert not list(default_runs_dir().glob("*"))
+
+
+@pytest.mark.parametrize(
+    ("command", "before_it_hangs", "cause", "verb"),
+    [
+        ("sbatch", SECOND_SBATCH_HANGS, "cut short half-way, and left 4 jobs", "cancel"),
+        ("scontrol", RELEASE_HANGS, "had accepted all of it, and left 4 jobs", "release"),
+    ],
+    ids=["half-way", "whole"],
+)
+def test_jobs_that_a_killed_submit_left_held_are_explained(sandbox, command, before_it_hangs, cause, verb):
+    with hanging_submit(command, before_it_hangs):
+        arrays = sorted(queued("ArrayJobID"), key=int)
+        assert "until Slurm has accepted the rest" in clusterq("jobs").stderr
+    found = clusterq_json("why", arrays[1])
+    assert (found["kind"], found["will_start"]) == ("held", False)
+    assert cause in found["summary"]
+    advised = re.findall("`clusterq (.*?)`", found["fix"])[0].split()
+    assert advised == [verb, *arrays]
+    assert f"{found['summary']} {found['fix']}".split() == clusterq("jobs").stderr.split()[1:]
+    clusterq(*advised)
+    wait_until(lambda: not queued())
+    assert "on hold" not in clusterq("jobs").stderr
 
 
 @pytest.mark.slow

@@ -53,6 +53,7 @@ def jobs(
     """
     from clusterq.services import vitals
     from clusterq.services.jobs import as_json, find_and_record, list_and_record
+    from clusterq.services.left_held import find_left_held
     from clusterq.slurm.jobs import current_user
 
     if reference:
@@ -75,6 +76,8 @@ def jobs(
         for group, runs in folded.items():
             say(f"`clusterq jobs {group}` lists its {len(runs):,} runs.")
         _print_vitals(read)
+    for left in find_left_held(found):
+        print_problem("warning", left.cause, left.fix)
 
 
 def _large_sweeps(found: "list[TrackedJob]") -> "dict[str, list[TrackedJob]]":

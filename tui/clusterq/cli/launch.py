@@ -118,6 +118,7 @@ def _announce(run: "Run", result: dict[str, Any], options: SubmitOptions) -> Non
     """Tell of a submitted run and, if asked, stay with it. Under --json, stdout holds one document alone."""
     from clusterq.runs.tracking import go_to_cluster_of, just_submitted
     from clusterq.services.export_folders import export_dir_of
+    from clusterq.services.sweeps.limit import limit_of
 
     assert run.job_id
     stdout_is_taken = options.json_output or options.follow
@@ -125,7 +126,9 @@ def _announce(run: "Run", result: dict[str, Any], options: SubmitOptions) -> Non
     console.print(f"Submitted job {run.job_id}", soft_wrap=True)
     say(f"Run directory: {run.folder}")
     if run.group:
-        say(f"It takes the old run's place in the sweep {run.group}.")
+        limit = limit_of(run.group)
+        within = f", and keeps to its limit of {limit} at once" if limit else ""
+        say(f"It takes the old run's place in the sweep {run.group}{within}.")
         result = result | {"group": run.group, "params": run.params}
     if export_dir := export_dir_of(run):
         say(f"Export folder: {export_dir}")

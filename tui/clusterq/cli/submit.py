@@ -135,7 +135,7 @@ def resubmit(
     from clusterq.services.job_replace import Replacement, second_copy
     from clusterq.services.jobs import find_and_record, group_meant
     from clusterq.services.planning import only_tasks_of, rerun
-    from clusterq.services.sweeps.rerun import failed_tasks
+    from clusterq.services.sweeps.rerun import failed_tasks, filled_for, labels_in
 
     changes = take_changes(flags, arg, drop_arg)
     parts = find_and_record(job)
@@ -154,7 +154,7 @@ def resubmit(
             "A new sweep replaces no job.", "Leave out --replace, and cancel the old job yourself."
         )
     is_whole_sweep = bool(group_meant(job, parts))
-    if is_whole_sweep or (run.group and (parts[1:] or only_failed)):
+    if is_whole_sweep or (run.group and (parts[1:] or only_failed or (max_running and not sweep))):
         only_failed = is_whole_sweep if only_failed is None else only_failed
         resubmit_sweep(
             parts,
@@ -168,6 +168,9 @@ def resubmit(
         )
         return
     job_id = failed_tasks(parts) if only_failed else id_meant(job, tracked)
+    if run.group and not sweep:
+        label = labels_in(run.group).get(run.position, str(run.position))
+        flags, changes = filled_for(run, label, flags, changes)
     replacement = Replacement.of(run, job_id) if replace else None
     inherited = replacement.inherited_values() if replacement else {}
     planner, values, notes = rerun(run, stack(only_tasks_of(job_id, run), inherited, flags), site)

@@ -2,11 +2,13 @@
 
 Slurm has no transactions. So each job is submitted on hold, and they are released together once the last has been
 accepted. After a refusal or a Ctrl-C, those that were accepted are cancelled before any of them has run.
+If neither can be done, they stay held, and their marks let `why` and `jobs` say so.
 """
 
+import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,7 +17,9 @@ from types import FrameType
 from typing import Any
 
 from clusterq.base.errors import ClusterqError, Interrupted
+from clusterq.base.files import without_syncing
 from clusterq.runs.store import discard
+from clusterq.runs.unreleased import remove_mark, write_mark
 from clusterq.slurm.commands import SlurmRefused
 from clusterq.slurm.jobs import control, current_user, list_jobs
 
@@ -34,6 +38,20 @@ class Submits:
     stay_held: set[str] = field(default_factory=set)
     folders: list[Path] = field(default_factory=list)
     undo: list[Callable[[], object]] = field(default_factory=list)
+    # The real paths of the export folders that its jobs have taken.
+    export_folders: set[str] = field(default_factory=set)
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    def begin(self, script: str) -> None:
+        """Record that this script is about to be given to sbatch."""
+        write_mark(script, self.id)
+        self.job_ids[script] = None
+
+    def mark(self, scripts: Iterable[str], *, is_whole: bool, goes_on: bool) -> None:
+        """Bring their marks up to date. A disk that is full by now must not keep the jobs from starting."""
+        with suppress(ClusterqError), without_syncing():
+            for script in scripts:
+                write_mark(script, self.id, is_whole=is_whole, goes_on=goes_on)
 
 
 _CURRENT = ContextVar[Submits | None]("submits", default=None)
@@ -95,13 +113,20 @@ def _on_signals(handler: Any) -> Iterator[None]:
 
 
 def _release(submits: Submits) -> None:
-    ids = [job_id for script, job_id in submits.job_ids.items() if job_id and script not in submits.stay_held]
+    for script in submits.stay_held:
+        remove_mark(script)
+    scripts = [script for script in submits.job_ids if script not in submits.stay_held]
+    ids = list(filter(None, map(submits.job_ids.get, scripts)))
+    submits.mark(scripts, is_whole=True, goes_on=True)
     try:
         for start in range(0, len(ids), _IDS_PER_CALL):
             _release_some(ids[start : start + _IDS_PER_CALL])
     except ClusterqError as error:
+        submits.mark(scripts, is_whole=True, goes_on=False)
         cause = f"All the jobs were submitted, but they may still be held. {error.cause}"
-        raise type(error)(cause, f"Start them with: clusterq release {_listed(ids)}") from error
+        raise type(error)(cause, _how_to("release", ids)) from error
+    for script in scripts:
+        remove_mark(script)
 
 
 def _release_some(ids: list[str]) -> None:
@@ -122,9 +147,11 @@ def _take_back(submits: Submits, reason: BaseException) -> None:
         for start in range(0, len(ids), _IDS_PER_CALL):
             control("cancel", ids[start : start + _IDS_PER_CALL])
     except ClusterqError as error:
+        submits.mark(submits.job_ids, is_whole=False, goes_on=False)
         cause = getattr(reason, "cause", "The submit was interrupted.")
-        fix = "Any of its jobs that Slurm accepted is held, and will not run. `clusterq jobs` lists them"
-        fix += f"; remove them with: clusterq cancel {_listed(ids)}" if ids else "."
+        # A job whose sbatch never answered has no id here.
+        how = _how_to("cancel", ids if all(submits.job_ids.values()) else [])
+        fix = f"Any of its jobs that Slurm accepted is held, and will not run. {how}"
         raise type(error)(cause, fix) from error
     for folder in submits.folders:
         discard(folder)
@@ -145,5 +172,7 @@ def _accepted_without_answer(submits: Submits) -> list[str]:
     return sorted(ids)
 
 
-def _listed(ids: list[str]) -> str:
-    return " ".join(ids[:_IDS_IN_A_MESSAGE]) + (" ..." if len(ids) > _IDS_IN_A_MESSAGE else "")
+def _how_to(verb: str, ids: list[str]) -> str:
+    if 0 < len(ids) <= _IDS_IN_A_MESSAGE:
+        return f"Once Slurm answers, run: clusterq {verb} {' '.join(ids)}"
+    return f"Once Slurm answers, `clusterq jobs` gives the command to {verb} them."

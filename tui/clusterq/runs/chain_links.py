@@ -15,7 +15,7 @@ from clusterq.base.errors import ClusterqError
 from clusterq.base.files import FORMAT, read_json, write_atomically, write_json
 from clusterq.plan.links import Awaited, Links
 from clusterq.runs.group import attempts_of as attempts_of_group
-from clusterq.runs.group import find_group
+from clusterq.runs.group import find_group, group_folder
 from clusterq.runs.record import Run
 from clusterq.slurm.dependencies import Dependency
 from clusterq_ptq.spec import run_files
@@ -110,9 +110,8 @@ def is_sweep(origin: Path) -> bool:
 
 
 def origin_of(run: Run) -> Path:
-    group = find_group(run.group) if run.group else None
-    if group:
-        return group.folder
+    if folder := group_folder(run.group):
+        return folder
     origins = related(run.folder, "origin")
     return origins[0].folder if origins else run.folder
 

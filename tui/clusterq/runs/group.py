@@ -60,11 +60,15 @@ class Group:
             "plan_keys": dict,
             "max_running": int | None,
         }
-        for key, kind in kinds.items():
-            if not isinstance(stored.get(key), kind):
-                raise ClusterqError(
-                    f"{path} is damaged: {key} is missing or wrong.", "Name its runs by their job ids."
-                )
+        wrong = [key for key, kind in kinds.items() if not isinstance(stored.get(key), kind)]
+        if not wrong and not all(isinstance(key, str) for key in stored["plan_keys"].values()):
+            wrong.append("plan_keys")
+        if not wrong and (stored.get("max_running") or 1) < 1:
+            wrong.append("max_running")
+        if wrong:
+            raise ClusterqError(
+                f"{path} is damaged: {wrong[0]} is missing or wrong.", "Name its runs by their job ids."
+            )
         return cls(folder, **{key: stored.get(key) for key in kinds})  # type: ignore[arg-type]
 
     def save(self) -> None:
@@ -85,11 +89,17 @@ def find_group(reference: str) -> Group | None:
     """Return the group with that id or folder, or None if the reference is anything else."""
     if reference and os.path.lexists(Path(reference, run_files.GROUP)):
         return Group.load(Path(reference).absolute())
-    if not _GROUP_ID.fullmatch(reference):
+    folder = group_folder(reference)
+    return Group.load(folder) if folder else None
+
+
+def group_folder(group_id: str) -> Path | None:
+    """Return the folder of the group with that id, even if its file is damaged."""
+    if not _GROUP_ID.fullmatch(group_id):
         return None
-    for folder in map(folder_of, _entries_with(reference)):
-        if id_of_folder(folder) == reference and os.path.lexists(folder / run_files.GROUP):
-            return Group.load(folder)
+    for folder in map(folder_of, _entries_with(group_id)):
+        if id_of_folder(folder) == group_id and os.path.lexists(folder / run_files.GROUP):
+            return folder
     return None
 
 

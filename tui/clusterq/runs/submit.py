@@ -136,7 +136,7 @@ def send(
     """
     if submits := current_submits():
         submits.folders += folders
-        submits.job_ids[script] = None
+        submits.begin(script)
         if _asks_for_hold(script, arguments):
             submits.stay_held.add(script)
         accepted = sbatch.submit(["--hold", *arguments], environ)

@@ -85,15 +85,20 @@ def own_folder(draft: Draft, earlier: Run | None, *, replaces_earlier: bool) -> 
     if _KEY not in draft.defaulted:
         yield draft
         return
-    in_use = _folders_in_use(but_for=earlier if replaces_earlier else None)
+    submits = current_submits()
+    # The earlier runs of a sweep have their folders, and are not in the queue yet.
+    taken = submits.export_folders if submits else set()
+    in_use = taken | _folders_in_use(but_for=earlier if replaces_earlier else None).keys()
     reused = _folder_to_reuse(draft, earlier)
     if reused and os.path.realpath(reused) not in in_use and (os.path.isdir(reused) or _make(reused)):
+        taken.add(os.path.realpath(reused))
         yield _with_folder(draft, reused)
         return
     for folder in _unused_folders(draft):
         if os.path.realpath(folder) not in in_use and _make(folder):
             break
-    if submits := current_submits():
+    taken.add(os.path.realpath(folder))
+    if submits:
         submits.undo.append(folder.rmdir)
     try:
         yield _with_folder(draft, folder)
@@ -104,8 +109,6 @@ def own_folder(draft: Draft, earlier: Run | None, *, replaces_earlier: bool) -> 
         with suppress(OSError):
             folder.rmdir()
         raise
-    if submits := current_submits():
-        submits.undo.append(folder.rmdir)
 
 
 def _folder_to_reuse(draft: Draft, earlier: Run | None) -> Path | None:

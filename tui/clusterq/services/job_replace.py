@@ -19,6 +19,7 @@ from clusterq.base.units import number_ranges
 from clusterq.plan.storage import Values
 from clusterq.runs.amended_plan import amended_values
 from clusterq.runs.chain_links import own_terms
+from clusterq.runs.group import attempts_of
 from clusterq.runs.lookup import find_parts, require_known_state
 from clusterq.runs.record import Run, is_run_folder
 from clusterq.runs.tracking import TrackedJob, cluster_name
@@ -263,6 +264,9 @@ class Replacement:
         moves = defaultdict[tuple[str, str, str], set[int]](set)
         findings = []
         handed_over = follower_ids(self._old_run) if self._old_run else set()
+        if new.group:
+            # A sweep's jobs wait for one another only to keep its limit, and the new one may wait for them.
+            handed_over |= {parent_id_of(run.job_id or "") for run in attempts_of(new.group)}
         for job in list_waiting():
             names_it = _waits_for(job, old_ids)
             is_behind = parent_id_of(job.id) in same_name.behind and _is_singleton(job)

@@ -22,6 +22,7 @@ from clusterq.plan.profile import Profile, load_profile
 from clusterq.plan.stages import has_stages
 from clusterq.plan.storage import Values, read_values
 from clusterq.plan.sweep.expansion import first_run, is_sweep
+from clusterq.plan.sweep.outputs import with_logs_of
 from clusterq.plan.template_catalogue import read_template
 from clusterq.preflight.account import binding_limits, within_limits
 from clusterq.preflight.checks import check_cluster
@@ -48,6 +49,7 @@ from clusterq.services.export_folders import (
 from clusterq.services.gpu_shape import in_best_shape
 from clusterq.services.kept_changes import catch_up, kept_changes
 from clusterq.services.sweeps.checking import PlannedRun, check_sweep, check_sweep_locally
+from clusterq.services.sweeps.limit import jobs_ahead_of_rerun
 from clusterq.services.sweeps.membership import member_after
 from clusterq.services.sweeps.submitting import submit_sweep
 from clusterq.slurm.accounting import AccountLimits, read_account_limits
@@ -167,6 +169,7 @@ class Planner:
     def check(self, values: Values, *, thorough: bool = False, needs_slurm: bool = True) -> Checked:
         """Run every check. Local errors end it unless `thorough`, so that bad input is told at once."""
         if is_sweep(values):
+            values = with_logs_of(self.profile.plan_values, values)
             check_run = partial(self.check_run, thorough=thorough, needs_slurm=needs_slurm)
             return self.with_room_checked(
                 check_sweep(values, check_run, self._check_run_locally, thorough=thorough)
@@ -247,9 +250,14 @@ class Planner:
             return submit_sweep(checked.sweep, self.snapshot, sbatch_options)[0]
         memory_bytes = checked.memory.total if checked.memory else None
         member = member_after(self.earlier, checked.draft.plan)
+        behind = (
+            jobs_ahead_of_rerun(self.earlier, replaces=replaces_earlier) if member and self.earlier else ()
+        )
         linked = relink(checked.draft, checked.findings)
         with own_folder(linked, self.earlier, replaces_earlier=replaces_earlier) as draft:
-            return submit_draft(draft, memory_bytes, sbatch_options, self.snapshot, member=member)
+            return submit_draft(
+                draft, memory_bytes, sbatch_options, self.snapshot, member=member, behind=behind
+            )
 
     def shapes(
         self,

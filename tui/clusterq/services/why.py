@@ -29,6 +29,7 @@ from clusterq.services.chains.waiting import explain_refused_inputs, explain_wai
 from clusterq.services.editing.remedies import edit_line, in_place_if_possible
 from clusterq.services.job_replace import waiting_for
 from clusterq.services.jobs import find_and_record, group_of_all, tasks_in_words
+from clusterq.services.left_held import explain_left_held
 from clusterq.services.planning import Planner, describe_start, only_tasks_of, values_of_run
 from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.jobs import Job
@@ -136,6 +137,7 @@ def _diagnose(tracked: TrackedJob) -> Diagnosis:
     job = tracked.job
     if job.state == "PENDING":
         found = explain_wait(tracked, explain_pending(job, read_cluster(), planner.account_limits))
+        found = explain_left_held(tracked, found)
         before = explain_requeue(tracked, read_cluster)
         if not before:
             return _with_sooner_shape(found, tracked, planner)

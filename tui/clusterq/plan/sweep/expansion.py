@@ -99,14 +99,10 @@ class Sweep:
         return short | {name: name for name in self.lists}
 
     def combinations(self) -> Iterator[Combination]:
-        labels = set()
+        labels = Labels()
         for position, chosen in enumerate(product(*self.lists.values())):
             params = dict(zip(self.lists, chosen, strict=True))
-            label = label_of(params)
-            # Some file systems ignore case.
-            while label.lower() in labels or len(label) > _LONGEST_LABEL:
-                label = f"{label[: _LONGEST_LABEL - 20]}_{position}"
-            labels.add(label.lower())
+            label = labels.add(position, params)
             yield Combination(params, label, self._values(params, label))
 
     def _values(self, params: dict[str, str], label: str) -> Values:
@@ -165,6 +161,23 @@ class Sweep:
             if key.startswith("resources.") and name not in self.plan_keys and not is_filled:
                 message = f"The sweep's {name} goes to the program, and leaves the job's {key} as it is."
                 yield Finding("sweep", "note", message, f"To sweep that too, name the parameter {key}.")
+
+
+class Labels:
+    """Gives each run a short label of its own. The runs are added in the sweep's order."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def add(self, position: int, params: Mapping[str, str]) -> str:
+        label = label_of(params)
+        if len(label) > _LONGEST_LABEL:
+            label = f"{label[: _LONGEST_LABEL - 20]}_{position}"
+        # Some file systems ignore case.
+        while label.lower() in self._taken:
+            label += f"_{position}"
+        self._taken.add(label.lower())
+        return label
 
 
 def label_of(params: Mapping[str, str]) -> str:

@@ -168,7 +168,9 @@ def _shape(values: Values, texts: dict[KeyPath, Any]) -> str:
         program.append(word)
         if not _BEFORE_THE_PROGRAM.match(word):
             break
-    return repr((program, _with_texts(values, dict.fromkeys(texts))))
+    # It may also stand behind a launcher, as in `uv run train.py`.
+    scripts = [word for word in command if word.endswith((".py", ".sh"))]
+    return repr((program, scripts[:1], _with_texts(values, dict.fromkeys(texts))))
 
 
 def _merged(runs: list[CheckedRun]) -> Iterator[Finding]:

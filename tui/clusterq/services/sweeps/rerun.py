@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cache, partial
 
 from clusterq.base.errors import BadInput, ClusterqError
@@ -10,13 +10,13 @@ from clusterq.base.findings import Finding
 from clusterq.base.units import counted, number_ranges
 from clusterq.plan.arguments import ArgumentChanges
 from clusterq.plan.storage import Values
-from clusterq.plan.sweep.expansion import MAX_RUNNING, RUN, Combination, label_of, read_limit
+from clusterq.plan.sweep.expansion import MAX_RUNNING, RUN, Combination, Labels, read_limit
 from clusterq.plan.sweep.outputs import check_outputs, move_apart
 from clusterq.plan.sweep.placeholders import filled
 from clusterq.runs.changes_in_slurm import record_changes
 from clusterq.runs.code.record import read_code
 from clusterq.runs.code.snapshot import Snapshot
-from clusterq.runs.group import Member, find_group
+from clusterq.runs.group import Member, runs_of
 from clusterq.runs.lookup import require_known_state, track_group
 from clusterq.runs.record import Run
 from clusterq.runs.recording import record_outcomes
@@ -27,6 +27,7 @@ from clusterq.services.chains.handover import hand_over
 from clusterq.services.checked import Checked, CheckedSweep
 from clusterq.services.planning import Planner, rerun, values_of_run
 from clusterq.services.sweeps.checking import PlannedRun, check_runs
+from clusterq.services.sweeps.limit import limit_of, turn_for
 from clusterq.services.sweeps.membership import Varied
 from clusterq.services.sweeps.submitting import submit_sweep
 from clusterq.slurm.arrays import task_numbers
@@ -70,19 +71,19 @@ def check_rerun(
     require_known_state(chosen)
     positions = {item.run.position for item in chosen if item.run}
     group_id = next(item.run.group for item in chosen if item.run)
+    attempts = track_group(group_id, every_attempt=True)
+    record_outcomes(attempts)
     # It is the latest attempts that count: a run that has been rerun since has not failed.
-    latest = track_group(group_id)
-    record_outcomes(latest)
-    old = [item for item in latest if item.run and item.run.position in positions]
+    latest = {item.run.position: item for item in attempts if item.run}
+    old = [item for position, item in latest.items() if position in positions]
     old = [item for item in old if item.job.has_failed or not only_failed]
     if not old:
         return None
-    group = find_group(group_id)
-    plan_keys = group.plan_keys if group else {}
     changes = dict(changes)
-    limit = read_limit(changes.pop(MAX_RUNNING, None)) or (group.max_running if group else None)
+    limit = read_limit(changes.pop(MAX_RUNNING, None)) or limit_of(group_id)
 
-    planner, planned, findings = _plan_again(old, changes, arguments, site, Varied.of(group_id))
+    varied = Varied.of(group_id)
+    planner, planned, findings = _plan_again(old, changes, arguments, site, varied)
     active = [item for item in old if not item.job.has_ended]
     replaced = active if replaces else []
     if active and not replaces:
@@ -90,16 +91,16 @@ def check_rerun(
         findings.append(
             Finding("second-copy", "warning", message, "With --replace, the new runs take their places.")
         )
-    blank = CheckedSweep([], len(planned), plan_keys, limit, waits_for=tuple(_on_nodes(replaced)))
-    others = [item for item in latest if not item.job.has_ended and item not in replaced]
-    within_limit = _within_limit(blank, others)
-    if within_limit.waits_for != blank.waits_for:
-        message = (
-            f"To keep to the limit, they start after the {counted(len(others), 'run')} still in the queue."
-        )
-        findings.append(Finding("sweep", "note", message))
+    behind = tuple(_on_nodes(replaced))
+    if limit:
+        turn = turn_for(len(planned), limit, attempts, {item.run.folder for item in replaced if item.run})
+        limit, behind = turn.places, behind + turn.behind
+        if turn.behind:
+            message = f"To keep to the limit, they start after job {turn.behind[-1]} and those before it."
+            findings.append(Finding("sweep", "note", message))
+    blank = CheckedSweep([], len(planned), varied.plan_keys, limit, waits_for=behind)
     snapshot = code_of([item.run for item in old if item.run]) if same_code else None
-    checked = check_runs(planned, partial(planner.check_run, thorough=thorough), within_limit, findings)
+    checked = check_runs(planned, partial(planner.check_run, thorough=thorough), blank, findings)
     return SweepRerun(planner.with_room_checked(checked), replaced, snapshot)
 
 
@@ -126,30 +127,47 @@ def _plan_again(
     """Return each run's plan with the changes, in which placeholders stand for its own parameters."""
     runs = [item.run for item in old if item.run]
     _catch_up(old)
-    combinations, notes = [], []
+    labels = labels_in(runs[0].group)
+    unchanged, combinations, notes = [], [], []
     for run in runs:
-        label = label_of(run.params)
-        fills = {RUN: label} | run.params
-        planner, values, told = rerun(run, filled(changes, fills), site, is_caught_up=True)
-        if arguments:
-            values, changed = with_changes(values, ArgumentChanges(**filled(asdict(arguments), fills)))
-            told += changed
+        label = labels[run.position]
+        own_changes, own_arguments = filled_for(run, label, changes, arguments or ArgumentChanges())
+        planner, values, told = rerun(run, own_changes, site, is_caught_up=True)
+        values, changed = with_changes(values, own_arguments)
         before = values_of_run(run) if changes or arguments else values
         if name := varied.overridden(run.params, before, values):
             raise BadInput(
                 f"That change would override {name}, which the sweep varies.",
                 f"For a new sweep with other values, add --sweep {name}=A,B. Or resubmit one run by its id.",
             )
+        unchanged.append(Combination(run.params, label, before))
         combinations.append(Combination(run.params, label, values))
-        notes.append(told)
+        notes.append(told + changed)
     findings = notes[0]
     if changes or arguments:
         combinations, moved = move_apart(combinations)
-        findings += [*check_outputs(combinations), *moved]
+        # What the runs shared before was let through with --force.
+        accepted = list(check_outputs(unchanged))
+        findings += [finding for finding in check_outputs(combinations) if finding not in accepted] + moved
     planned = []
     for run, combination in zip(runs, combinations, strict=True):
         planned.append(PlannedRun(Member(run.group, run.position, run.params), combination.values, run))
     return planner, planned, findings
+
+
+def labels_in(group_id: str) -> dict[int, str]:
+    """Return what {run} stands for at each position."""
+    labels = Labels()
+    return {run.position: labels.add(run.position, run.params) for run in runs_of(group_id)}
+
+
+def filled_for(
+    run: Run, label: str, changes: Values, arguments: ArgumentChanges
+) -> tuple[Values, ArgumentChanges]:
+    """Return the changes to a sweep's run with its own values in their placeholders."""
+    short = {name.rpartition(".")[2]: value for name, value in run.params.items()}
+    fills = short | {RUN: label} | run.params
+    return filled(changes, fills), ArgumentChanges(**filled(asdict(arguments), fills))
 
 
 def _catch_up(old: list[TrackedJob]) -> None:
@@ -164,18 +182,6 @@ def _catch_up(old: list[TrackedJob]) -> None:
 def _on_nodes(parts: list[TrackedJob]) -> Iterator[str]:
     """Yield the ids of the jobs that may still write their outputs for a while after a cancel."""
     return (item.job.id for item in parts if item.job.state != "PENDING")
-
-
-def _within_limit(sweep: CheckedSweep, active: list[TrackedJob]) -> CheckedSweep:
-    """Count the sweep's other runs against its limit: take the places that they leave, or else go after them."""
-    if not sweep.max_running or not active:
-        return sweep
-    free = sweep.max_running - len(active)
-    # An array keeps its limit to its end, so a few free places would hold many runs back for long.
-    if free >= min(sweep.size, sweep.max_running / 2):
-        return replace(sweep, max_running=free)
-    arrays = dict.fromkeys(item.job.parent_id for item in active)
-    return replace(sweep, waits_for=(*sweep.waits_for, *arrays))
 
 
 def failed_tasks(parts: list[TrackedJob]) -> str:

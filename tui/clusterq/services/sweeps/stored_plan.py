@@ -8,7 +8,7 @@ from clusterq.plan.draft import Draft
 from clusterq.plan.merge import stack
 from clusterq.plan.secrets import lift_secrets
 from clusterq.plan.storage import Values, plan_values, to_toml
-from clusterq.runs.group import find_group
+from clusterq.runs.group import group_folder
 from clusterq_ptq.spec import run_files
 
 # These follow from where the sweep was submitted, and not from anything that the user wrote.
@@ -31,7 +31,7 @@ def store_plan(folder: Path, values: Values, drafts: list[Draft]) -> None:
 
 
 def plan_path_of(group_id: str) -> Path:
-    group = find_group(group_id)
-    if not group:
+    folder = group_folder(group_id)
+    if not folder:
         raise BadInput(f"The folder of the sweep {group_id} is gone.", "Start from one of its runs instead.")
-    return group.folder / run_files.PLAN
+    return folder / run_files.PLAN
