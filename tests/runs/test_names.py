@@ -47,6 +47,19 @@ def test_a_name_means_its_latest_job_whoever_submitted_it(sandbox):
     assert read_metrics("train", [])[0].loss
     with pytest.raises(BadInput, match="no TensorBoard files"):
         read_metrics("./train", [])
+    Path("train/events.out.tfevents.1700000000.host").touch()
+    metrics, notes = read_metrics("train", [])
+    assert (bool(metrics.series), "write name:train" in notes[0]) == (False, True)
+    shutil.rmtree("train")
+    Path("train").write_text("#!/bin/bash\n")
+    assert why("train")[1].job.id == why("name:train")[1].job.id == ours["job_id"]
+
+    # A log does.
+    for name in ("train", "last"):
+        Path(name).write_text("step 1 loss 7\nstep 2 loss 8\n")
+        found, tracked = why(name)
+        assert (tracked, f"This is about ./{name}." in found.notes[-1]) == (None, True)
+        assert read_metrics(name, [])[0].loss.points[-1][1] == 8
 
     other = by_sbatch("a,b [x]/c")
     assert (id_of("train"), id_of("last"), id_of("a,b [x]/c")) == (ours["job_id"], other, other)
@@ -85,6 +98,7 @@ def test_names_that_look_like_something_else(sandbox):
     with pytest.raises(BadInput, match="write name:987654"):
         id_of("987654")
     assert f"job {named_last} is named last" in clusterq("cancel", "last", status=2).stderr
+    assert "is named last" in clusterq("resubmit", "last", "--replace", status=2).stderr
     assert job_field(numbered, "State") == job_field(named_last, "State") == "PENDING"
 
 

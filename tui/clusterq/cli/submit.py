@@ -17,7 +17,7 @@ from clusterq.cli.options import (
     SubmitOptions,
     TemplateOption,
 )
-from clusterq.cli.output import print_findings
+from clusterq.cli.output import print_findings, print_problem
 from clusterq.cli.plan_flags import with_plan_flags
 from clusterq.cli.resubmit_sweep import resubmit_sweep
 from clusterq.cli.sweep import MaxRunningOption, SweepOption, WhichRunsFlag, sweep_values
@@ -131,6 +131,7 @@ def resubmit(
     from clusterq.plan.merge import stack
     from clusterq.runs.code.snapshot import Snapshot
     from clusterq.runs.lookup import id_meant
+    from clusterq.runs.names import job_to_change
     from clusterq.services.arguments import take_changes, with_changes
     from clusterq.services.job_replace import Replacement, second_copy
     from clusterq.services.jobs import find_and_record, group_meant
@@ -138,6 +139,11 @@ def resubmit(
     from clusterq.services.sweeps.rerun import failed_tasks, filled_for, labels_in
 
     changes = take_changes(flags, arg, drop_arg)
+    if replace:
+        meant = job_to_change(job)
+        if meant.namesakes:
+            print_problem("warning", *meant.left_alone(job))
+        job = meant.reference
     parts = find_and_record(job)
     tracked = parts[0]
     run = tracked.run

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice, pairwise
 from pathlib import Path
@@ -115,17 +115,43 @@ def has_job_named(name: str) -> bool:
     return False
 
 
-def means_job(reference: str) -> bool:
-    """Tell a job from a path, for a command that takes either.
+def means_job(reference: str, takes_folder: Callable[[Path], bool] = lambda _: False) -> bool:
+    """Tell a job from a path, for a command that takes either. A path that the command can use wins.
 
-    A job is often named after a script or folder that lies right here. It wins, and ./NAME is the path.
+    A job is often named after a script or a folder that lies right here, and those do not hide it.
     """
     path = Path(reference)
-    if not is_name(reference) or reference == LAST or reference.startswith(NAME_PREFIX):
+    if not is_name(reference):
         return True
-    if "/" in reference or path.suffix in _LOG_SUFFIXES:
-        return not os.path.lexists(path) and any(_submitted_runs(reference))
-    return not os.path.lexists(path) or has_job_named(reference)
+    if not os.path.lexists(path):
+        is_name_only = reference.startswith(NAME_PREFIX) or not _looks_like_a_path(reference)
+        return is_name_only or any(_submitted_runs(reference))
+    if _looks_like_a_path(reference):
+        return False
+    is_usable = takes_folder(path) if os.path.isdir(path) else not _is_program(path)
+    return not is_usable and (reference == LAST or has_job_named(reference))
+
+
+def hidden_job_notes(path: str) -> list[str]:
+    """Return a sentence if a path that was read is also the word for a job."""
+    if path == LAST:
+        return [f"This is about ./{LAST}. For your last job, give its id or its name."]
+    if not _looks_like_a_path(path) and has_job_named(path):
+        return [f"This is about ./{path}. For your job of that name, write {NAME_PREFIX}{path}."]
+    return []
+
+
+def _looks_like_a_path(reference: str) -> bool:
+    return "/" in reference or Path(reference).suffix in _LOG_SUFFIXES
+
+
+def _is_program(path: Path) -> bool:
+    # A pipe can be read only once.
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return path.suffix == ".py" or file.read(4).startswith((b"#!", b"\x7fELF"))
+    return False
 
 
 def _submitted_runs(name: str | None) -> Iterable[Run]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from clusterq.base.errors import BadInput
 from clusterq.logs.reader import LogFile
 from clusterq.plan.metric_patterns import MetricPattern
-from clusterq.runs.names import means_job
+from clusterq.runs.names import hidden_job_notes, means_job
 from clusterq.services.jobs import find_and_record, tasks_in_words
 from clusterq.telemetry.event_files import find_event_files, run_folders
 from clusterq.telemetry.metrics import Metrics
@@ -20,10 +20,11 @@ def read_metrics(source: str, patterns: list[str]) -> tuple[Metrics, list[str]]:
     """Return the metrics, and sentences on what the user should know of them."""
     compiled = [_compile(pattern) for pattern in patterns]
     path, notes = Path(source), []
-    is_job = means_job(source)
+    is_job = means_job(source, lambda folder: bool(find_event_files([folder], since=0, until=None)))
     if not is_job and os.path.lexists(path):
         reader = MetricsReader(None, _files_at(path), compiled, max_points=_MAX_POINTS, is_complete=True)
         nothing = f"No metrics were found in {source}."
+        notes += hidden_job_notes(source)
     elif not is_job:
         raise BadInput(f"There is no file or run directory at {source}.", "Check the path, or give a job id.")
     else:

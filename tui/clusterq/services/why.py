@@ -20,7 +20,7 @@ from clusterq.explain.pending import explain_pending
 from clusterq.explain.remedies import remedy_for
 from clusterq.plan.flag_words import flag_words
 from clusterq.runs.lookup import refresh, require_known_state
-from clusterq.runs.names import means_job
+from clusterq.runs.names import hidden_job_notes, means_job
 from clusterq.runs.record import Run
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob
@@ -44,7 +44,7 @@ _NEW_JOB_SECONDS = 60
 
 
 def why(reference: str) -> tuple[Diagnosis, TrackedJob | None]:
-    """Explain a job or a log file. A log whose name is a number or a job's is given as ./NAME."""
+    """Explain a job or a log file. A log whose name is a number is given as ./NAME."""
     path = Path(reference)
     if means_job(reference):
         return why_parts(find_and_record(reference))
@@ -52,7 +52,8 @@ def why(reference: str) -> tuple[Diagnosis, TrackedJob | None]:
         raise BadInput(
             f"{reference} is neither a job id nor a file.", "Check the path; `clusterq jobs` lists your jobs."
         )
-    return diagnose_logs([path]) or Diagnosis(None, "The log shows no failure."), None
+    found = diagnose_logs([path]) or Diagnosis(None, "The log shows no failure.")
+    return replace(found, notes=(*found.notes, *hidden_job_notes(reference))), None
 
 
 def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
