@@ -11,7 +11,7 @@ from clusterq.plan.profile import Profile
 from clusterq.runs.record import Run
 from clusterq.services.planning import Planner, rerun
 from clusterq.services.scripts import check_script
-from support.cluster import clusterq, job_field, slurm, submit_shell, wait_for_state
+from support.cluster import clusterq, job_field, reconfigure, slurm, submit_shell, wait_for_state
 
 JOB = {"command": ["true"], "launch": {"launcher": "srun"}}
 
@@ -90,6 +90,30 @@ def test_the_shape_suits_the_cluster(sandbox):
     assert "exactly 64 GPUs" in refusal(gpus=64)
     assert "no GPUs of type b200" in refusal(gpus="b200:2")
     assert "no partition nope" in refusal(gpus=2, partition="nope")
+
+
+def test_a_job_leaves_the_default_partition_only_with_a_word_and_on_the_same_terms(own_sandbox):
+    def told(**resources):
+        (finding,) = [
+            item for item in Planner().check(asking(**resources)).findings if "artition" in item.message
+        ]
+        return finding.severity, finding.message
+
+    assert told(nodes=3) == (
+        "note",
+        "The default partition gpu has too few nodes that suit the job, so it goes to all.",
+    )
+    assert told(nodes=3, gpus_per_node=0)[0] == "error"
+    config = own_sandbox.folder / "slurm.conf"
+    config.write_text(config.read_text().replace("Name=all", "Name=all TRESBillingWeights=CPU=9"))
+    reconfigure(own_sandbox, "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n")
+    for mode_of_default, drawback in (("CANCEL", "billed"), ("OFF", "preempted")):
+        slurm("scontrol", "update", "PartitionName=gpu", f"PreemptMode={mode_of_default}")
+        for resources, severity in (({"nodes": 3}, "error"), ({"gpu_type": "a100"}, "warning")):
+            found = told(**resources)
+            assert (found[0], drawback in found[1]) == (severity, True)
+    assert [item.rule for item in errors_in(Planner().check(asking(gpus=6)).findings)] == ["chosen-partition"]
+    assert not errors_in(Planner().check(asking(nodes=3, partition="all")).findings)
 
 
 def test_it_spreads_to_start_now_and_a_resubmit_chooses_anew(sandbox):

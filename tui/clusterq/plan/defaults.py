@@ -7,7 +7,7 @@ from typing import Any
 from clusterq.base.units import format_duration, parse_duration
 from clusterq.plan.merge import merge, nest
 from clusterq.plan.model import Plan, Resources, Section
-from clusterq.plan.placement import gpus_for, suitable_nodes
+from clusterq.plan.placement import gpus_for, open_partitions, suitable_nodes
 from clusterq.plan.program import Program
 from clusterq.plan.storage import plan_values, validate
 from clusterq.slurm.cluster import Cluster, Node, Partition
@@ -61,16 +61,17 @@ def gpu_count(plan: Plan, cluster: Cluster, program: Program) -> Defaults:
 
 def partition_with_gpus(plan: Plan, cluster: Cluster) -> Defaults:
     """Choose another partition if the default one cannot run the job. It is often the one without GPUs."""
-    if len(suitable_nodes(cluster, plan.resources)) >= plan.resources.nodes:
+    in_default = suitable_nodes(cluster, plan.resources)
+    # The larger partition may well be one of GPU nodes, which are not for a job without GPUs to fill.
+    if len(in_default) >= plan.resources.nodes or (in_default and not plan.resources.gpus_per_node):
         return {}
     seconds = parse_duration(plan.resources.time or "") or DEFAULT_SECONDS
 
     def is_too_short(partition: Partition) -> bool:
         return (partition.max_seconds or seconds) < seconds
 
-    for partition in sorted(cluster.partitions, key=is_too_short):
-        is_open = partition.state == "UP" and not partition.allow_accounts
-        if is_open and len(suitable_nodes(cluster, plan.resources, [partition])) >= plan.resources.nodes:
+    for partition in sorted(open_partitions(cluster), key=is_too_short):
+        if len(suitable_nodes(cluster, plan.resources, [partition])) >= plan.resources.nodes:
             return {"resources.partition": partition.name}
     return {}
 

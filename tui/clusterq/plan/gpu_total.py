@@ -5,7 +5,7 @@ from typing import NamedTuple
 from clusterq.base.errors import BadInput
 from clusterq.base.units import counted, parse_duration
 from clusterq.plan.model import Resources
-from clusterq.plan.placement import suitable_nodes
+from clusterq.plan.placement import open_partitions, suitable_nodes
 from clusterq.slurm.cluster import Cluster, Partition
 from clusterq.slurm.nodelist import expand_nodelist
 
@@ -86,12 +86,7 @@ def fewest_nodes(resources: Resources, cluster: Cluster, *, on_one_node: bool = 
 
 def _others_to_try(resources: Resources, cluster: Cluster) -> list[Partition]:
     seconds = parse_duration(resources.time or "") or 0
-    others = []
-    for partition in cluster.partitions:
-        is_long_enough = (partition.max_seconds or seconds) >= seconds
-        if partition.state == "UP" and not partition.allow_accounts and is_long_enough:
-            others.append(partition)
-    return others
+    return [other for other in open_partitions(cluster) if (other.max_seconds or seconds) >= seconds]
 
 
 def shows_gpus(resources: Resources, cluster: Cluster) -> bool:

@@ -28,6 +28,15 @@ def has_features(node: Node, constraint: str | None) -> bool:
     return combine(feature in node.features for feature in re.split(r"[&,|]", constraint))
 
 
+def open_partitions(cluster: Cluster) -> list[Partition]:
+    """Return those that a job which names none may be sent to."""
+    return [
+        partition
+        for partition in cluster.partitions
+        if partition.takes_jobs() and not partition.allow_accounts
+    ]
+
+
 def suitable_nodes(
     cluster: Cluster, resources: Resources, partitions: list[Partition] | None = None
 ) -> list[Node]:

@@ -36,17 +36,9 @@ def with_shape(flags: Values, request: Request, read_cluster: Callable[[], Clust
         place["constraint"] = asked.constraint or request.value("constraint")
         layout = layout_for(asked.model_copy(update=place), cluster, per_node, on_one_node=False)
 
-    # sbatch lets an option override only a directive of the same name, so the script's own way is kept.
     shape: Values = {"nodes": layout.nodes, "gpus_per_node": layout.gpus_per_node, "gpu_type": gpu_type or ""}
-    if request.gres_gpus and "gpus-per-node" not in request:
-        shape["gpu_request"] = "gres"
-        others = [
-            item for item in (request.value("gres") or "").split(",") if "gpu" not in item.split(":")[0]
-        ]
-        if others:
-            gpus = ":".join(filter(None, ["gpu", gpu_type, str(layout.gpus_per_node)]))
-            shape["directives"] = [f"--gres={','.join([gpus, *others])}"]
     if "gpus" in request:
+        # sbatch lets an option override only a directive of the same name.
         whole = f"{gpu_type}:{total}" if gpu_type else total
-        shape["directives"] = [*shape.get("directives", []), f"--gpus={whole}"]
+        shape["directives"] = [f"--gpus={whole}"]
     return merge(without(flags, ["resources.gpus"]), {"resources": shape})

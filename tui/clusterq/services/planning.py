@@ -26,6 +26,7 @@ from clusterq.plan.sweep.outputs import with_logs_of
 from clusterq.plan.template_catalogue import read_template
 from clusterq.preflight.account import binding_limits, within_limits
 from clusterq.preflight.checks import check_cluster
+from clusterq.preflight.chosen_partition import check_chosen_partition
 from clusterq.preflight.files import check_shared
 from clusterq.preflight.limits import check_limits
 from clusterq.preflight.memory import MemoryNeeds
@@ -178,7 +179,11 @@ class Planner:
         check = partial(planner._check_as_drafted, thorough=thorough, needs_slurm=needs_slurm)
         as_drafted = check(values)
         checked = in_best_shape(values, as_drafted, planner.cluster, planner.shapes, check)
-        return replace(checked, findings=[*about_waits, *checked.findings])
+        about_partition = []
+        if planner.cluster and not planner.is_local_only and not errors_in(checked.findings):
+            with suppress(SlurmUnreachable):
+                about_partition = check_chosen_partition(checked.draft, planner.cluster)
+        return replace(checked, findings=[*about_waits, *about_partition, *checked.findings])
 
     def check_run(self, run: PlannedRun, *, thorough: bool, needs_slurm: bool = True) -> Checked:
         """Check one run of a sweep."""

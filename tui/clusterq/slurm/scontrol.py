@@ -2,7 +2,7 @@
 
 import re
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from clusterq.base.units import parse_duration
 from clusterq.slurm import commands
@@ -23,6 +23,21 @@ def read_cluster() -> Cluster:
 
 def read_partitions() -> tuple[Partition, ...]:
     return parse_partitions(unless_private("show", "partition"))
+
+
+class PartitionTerms(NamedTuple):
+    is_preemptible: bool
+    # What its resources count for in an account's usage, as in `CPU=1,GRES/gpu=16`.
+    billing_weights: frozenset[str]
+
+
+def read_partition_terms() -> dict[str, PartitionTerms]:
+    terms = {}
+    for record in records(unless_private("show", "partition"), "PartitionName"):
+        is_preemptible = record.get("PreemptMode", "OFF") not in ("OFF", "GANG")
+        weights = frozenset(_names(record, "TRESBillingWeights"))
+        terms[record["PartitionName"]] = PartitionTerms(is_preemptible, weights)
+    return terms
 
 
 def unless_private(*arguments: str) -> str:
