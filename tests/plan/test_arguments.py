@@ -47,6 +47,11 @@ def test_an_argument_keeps_its_place_and_form(form, typed):
         ("python -m pkg --n 1", "-n 2 -m 3", "python -m pkg --n 2 -m 3"),
         ("uv run -- t.py --n 1 -- rest", "--k 2", "uv run -- t.py --n 1 --k 2 -- rest"),
         ("t.py --note x", "--note 'a b; $c'", "t.py --note 'a b; $c'"),
+        ("conda run -n env python t.py", "-n 2", "conda run -n env python t.py -n 2"),
+        ("env N=1 python -u t.py", "N=2 -u 3", "env N=2 python -u t.py -u 3"),
+        ("train --config a.py --n 1", "--config b.py", "train --config b.py --n 1"),
+        ("uv run --frozen t.py -n 1", "-n 2", "uv run --frozen t.py -n 2"),
+        ("bash -c 'TAG=a t.py'", "'TAG=b c'", """bash -c "TAG='b c' t.py" """),
         ("t.py --note x", "--note=", "t.py --note ''"),
         (
             """bash -c 'cd "$D" && t.py --lr 1 2>&1 | tee l # --lr 0'""",
@@ -99,6 +104,7 @@ def test_doubts_are_told_and_the_impossible_is_refused():
         ("t.py --lr=1", {"typed": "--lr"}, "has no value"),
         ("t.py --lr 1", {"typed": "lr=2 stray"}, "belongs to no argument"),
         ("bash -c 't.py; ls'", {"typed": "--lr 2"}, "where to add"),
+        ("bash -c 'mkdir -p out; t.py -p 1'", {"typed": "-p 2"}, "several values"),
     ]:
         with pytest.raises(BadInput, match=said):
             changed(command, **changes)

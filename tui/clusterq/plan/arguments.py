@@ -30,6 +30,7 @@ SHELL_TOKEN = re.compile(
     re.VERBOSE,
 )
 _SHELLS = ("sh", "bash", "zsh", "dash")
+_RUNNER = re.compile(r"python[\d.]*|(ba|z|da)?sh|uv|poetry|pixi|pdm|conda|(micro)?mamba")
 
 
 class Argument(NamedTuple):
@@ -101,8 +102,14 @@ def change_in_shell(script: str, changes: ArgumentChanges) -> tuple[str, list[Fi
     editor = _Editor(["--" if token["end"] else token[0] for token in tokens], is_shell=True)
     for edit in editor.edits_for(changes):
         start, stop = tokens[edit.start].start(), tokens[edit.stop - 1].end()
-        script = script[:start] + shlex.join(edit.words) + script[stop:]
+        script = script[:start] + " ".join(map(_shell_word, edit.words)) + script[stop:]
     return script, editor.notes
+
+
+def _shell_word(word: str) -> str:
+    """Quote a word. Of NAME=VALUE only the value is quoted, or a shell would not take it for an assignment."""
+    name, _, value = word.partition("=")
+    return f"{name}={shlex.quote(value)}" if name.isidentifier() and value else shlex.quote(word)
 
 
 @dataclass
@@ -131,7 +138,7 @@ class _Editor:
             by_name.setdefault(argument.name, []).append(argument)
         edits, added = [], []
         for name, wanted in by_name.items():
-            found = self._named(name) or self._opposite(wanted[0])
+            found = self._to_change(name) or self._opposite(wanted[0])
             if found and not _sets_another_key(found, wanted):
                 edits += self._replace(found, wanted)
             else:
@@ -194,6 +201,20 @@ class _Editor:
         """Return the program's arguments of that name, or else those of what starts it, such as `python -u`."""
         found = [argument for argument in self._arguments if argument.name == name]
         return [argument for argument in found if argument.start >= self._program_at] or found
+
+    def _to_change(self, name: str) -> list[Argument]:
+        """Return those that a new value is for. A single letter is too common to be taken for another program's."""
+        found = self._named(name)
+        if len(name) > 1:
+            return found
+        if self.is_shell and len({tuple(argument.values[:1]) for argument in found}) > 1:
+            raise BadInput(
+                f"The job's shell code has {found[0].spelling} with several values, so which is meant is unclear.",
+                "Give the whole command.",
+            )
+        return [
+            argument for argument in found if argument.start >= self._program_at or not argument.is_option
+        ]
 
     def _opposite(self, switch: Argument) -> list[Argument]:
         """Return the --amp that --no-amp replaces, or the other way round."""
@@ -336,8 +357,14 @@ def _program_in(words: Sequence[str]) -> int:
     """Return where the script or module stands, after words such as `python -u` or `uv run --`."""
     for at, word in enumerate(words):
         before = words[at - 1] if at else ""
-        is_module = before == "-m" and (at == 1 or "python" in words[at - 2])
-        if is_module or (word.endswith((".py", ".sh")) and "=" not in word):
+        if before == "-m" and (at == 1 or "python" in words[at - 2]):
+            return at
+        # As in `train --config model.py`. In `uv run --frozen train.py`, it is the program all the same.
+        is_a_value = (
+            _is_option(before) and "=" not in before and not _RUNNER.fullmatch(PurePath(words[0]).name)
+        )
+        follows_python = at > 1 and "python" in words[at - 2]
+        if word.endswith((".py", ".sh")) and "=" not in word and (follows_python or not is_a_value):
             return at
     return 0
 
