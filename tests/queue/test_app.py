@@ -13,6 +13,7 @@ async def test_an_edit_that_is_refused_becomes_a_replacement(sandbox):
         await user.sees("04:00:00")
         await user.press("4")
         await user.sees("told to save", "replace with a new job")
+        assert "--replace" not in user.screen_text
         await user.press("ctrl+r")
         await user.until(lambda: type(user.app.screen).__name__ == "Confirm")
         await user.press("y")
@@ -28,6 +29,8 @@ async def test_a_waiting_job_is_edited_and_mended_in_place(sandbox):
         await user.sees(f"Edit job {job_id}", "04:00:00", "32000M")
         await user.type("9h")
         await user.sees("allows 04:00:00", "replace with a new job", "“Partition”")
+        await user.press("ctrl+u", "x")
+        await user.sees("“Time limit” must be")
         await user.press("ctrl+u", "2", "h", "tab", "down")
         await user.type("2")
         await user.sees("gpus_per_node", "32000M → 64000M")

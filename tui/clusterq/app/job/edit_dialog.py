@@ -1,5 +1,6 @@
 """Changing waiting jobs in place: a few fields, checked while the user types."""
 
+import re
 from collections.abc import Sequence
 from typing import ClassVar, Literal, NamedTuple
 
@@ -18,7 +19,7 @@ from clusterq.app.launch.form import PlanForm
 from clusterq.app.widgets.dialogs import Confirm
 from clusterq.app.widgets.screens import Dialog
 from clusterq.app.widgets.text_pane import TextPane
-from clusterq.app.wording import error_view, facts, problems
+from clusterq.app.wording import facts, problems
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.text import printable
 from clusterq.plan.flag_values import flags_as_values
@@ -45,6 +46,9 @@ _FIELDS = {
     "after": "After job",
     "exclude": "Exclude",
 }
+_LABELS = {f"resources.{name}": label for name, label in _FIELDS.items()} | {"after": _FIELDS["after"]}
+# Launch has shapes to adopt, and this dialog has none.
+_ABOUT_SHAPES = re.compile(r"[;.] `clusterq fit` lists[^.]*")
 _HINT = "It keeps its id and its place in the queue. CPUs and memory that were defaults follow the GPUs."
 
 
@@ -74,6 +78,8 @@ class EditDialog(Dialog[Outcome]):
         self._parts, self._job_id = parts, name_of(parts)
         super().__init__(f"Edit job {self._job_id}")
         self._present = {name: value or "" for name, value in present.items()}
+        jobs = {(part.job.parent_id, part.run.folder if part.run else None) for part in parts}
+        self._is_one_job = len(jobs) == 1
         self._inputs = {}
         for name, value in present.items():
             self._inputs[name] = Input(
@@ -102,8 +108,7 @@ class EditDialog(Dialog[Outcome]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "replace":
-            jobs = {(part.job.parent_id, part.run.folder if part.run else None) for part in self._parts}
-            return self._is_refused and len(jobs) == 1
+            return self._is_refused and self._is_one_job
         return self._can_force if parameters == (True,) else True
 
     def action_step(self, step: int) -> None:
@@ -125,6 +130,10 @@ class EditDialog(Dialog[Outcome]):
         self._verdict.show(content)
         self.refresh_bindings()
 
+    def _show_refusal(self, error: ClusterqError) -> None:
+        fix = _in_fields(error.fix, self._is_one_job)
+        self._show(problems([("error", _in_fields(error.cause, False), fix)]), is_refused=True)
+
     async def _check(self, force: bool = False) -> Edit | None:
         try:
             if not (asked := self._asked()):
@@ -132,9 +141,11 @@ class EditDialog(Dialog[Outcome]):
                 return None
             edit = await in_thread(lambda: prepare_edit(self._parts, self._job_id, asked, force=force))
         except ClusterqError as error:
-            self._show(error_view(error), is_refused=True)
+            self._show_refusal(error)
             return None
-        self._show(edit_view(edit), is_refused=bool(edit.exit_status), can_force=bool(edit.exit_status))
+        is_refused = bool(edit.exit_status)
+        view = edit_view(edit, can_replace=is_refused and self._is_one_job)
+        self._show(view, is_refused=is_refused, can_force=is_refused)
         return edit
 
     def action_apply(self, force: bool) -> None:
@@ -150,7 +161,7 @@ class EditDialog(Dialog[Outcome]):
                 await _send(self.app, edit)
                 self.answer(Outcome("changed", edit.asked))
         except ClusterqError as error:
-            self._show(error_view(error), is_refused=True)
+            self._show_refusal(error)
         finally:
             self._is_sending = False
 
@@ -158,7 +169,7 @@ class EditDialog(Dialog[Outcome]):
         try:
             self.answer(Outcome("replace", self._asked()))
         except ClusterqError as error:
-            self._show(error_view(error))
+            self._show_refusal(error)
 
     def action_close(self) -> None:
         # What is on its way to Slurm is seen through, and its result told.
@@ -166,16 +177,17 @@ class EditDialog(Dialog[Outcome]):
             self.answer(None)
 
 
-def _in_fields(fix: str) -> str:
-    """Name the dialog's fields in place of flags, except in a command to paste."""
-    words, command, rest = fix.partition("clusterq resubmit")
-    return FieldWords(PlanForm("command")).text(words) + command + rest
+def _in_fields(fix: str, can_replace: bool) -> str:
+    """Name the dialog's fields and keys in place of flags. Without the key, the command to paste stays."""
+    words, command, rest = _ABOUT_SHAPES.sub("", fix).partition("clusterq resubmit")
+    words = FieldWords(PlanForm("command"), labels=_LABELS).text(words)
+    return f"{words}press ctrl+r." if command and can_replace else words + command + rest
 
 
-def edit_view(edit: Edit) -> RenderableType:
+def edit_view(edit: Edit, *, can_replace: bool = False) -> RenderableType:
     """Return the problems first, since a short dialog has to show those."""
     in_order = sorted(edit.findings, key=lambda finding: finding.severity != "error")
-    found = problems((finding.severity, finding.message, _in_fields(finding.fix)) for finding in in_order)
+    found = problems((item.severity, item.message, _in_fields(item.fix, can_replace)) for item in in_order)
     changes = facts(edit.in_words()) if edit.updates else Text("It already asks for that.", "dim")
     return Group(found, changes) if in_order else changes
 

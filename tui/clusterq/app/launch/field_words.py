@@ -61,10 +61,12 @@ def _flags() -> dict[str, tuple[str, str]]:
 class FieldWords:
     """Rewords text for one form, and keeps the keys of the fields that it named."""
 
-    def __init__(self, form: PlanForm, *, as_keys: bool = False) -> None:
-        """`as_keys` is for a plan that is edited as TOML, whose fields are its keys."""
+    def __init__(
+        self, form: PlanForm, *, as_keys: bool = False, labels: dict[str, str] | None = None
+    ) -> None:
+        """`as_keys` is for a plan that is edited as TOML, whose fields are its keys. `labels` are a dialog's own."""
         self.named: set[str] = set()
-        self._form, self._as_keys = form, as_keys
+        self._form, self._as_keys, self._labels = form, as_keys, labels or {}
 
     def finding(self, finding: Finding) -> Finding:
         quoted = set()
@@ -92,7 +94,7 @@ class FieldWords:
         self.named.add(key)
         if self._as_keys:
             return f"“{key}”{_IN_TOML.get(after, after)}"
-        return f"“{plan_fields()[key].label}”{after}"
+        return f"“{self._labels.get(key) or plan_fields()[key].label}”{after}"
 
     def _field_key(self, key: str) -> str | None:
         """Return the form's key for a dotted or bare one. `--model` is the field of whichever workload it has."""
