@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from clusterq.runs.script_call import ScriptCall
+from clusterq.sbatch.inputs import variables_read
 from clusterq.sbatch.submit_line import read_submit_line
+from clusterq.services.script_rerun.lost_quotes import check_quotes
 from support.cluster import REPOSITORY, clusterq, clusterq_json, job_field, slurm, wait_for_state
 
 SCRIPT = """\
@@ -83,6 +85,51 @@ def test_a_job_of_plain_sbatch_is_replaced_with_its_options_and_followers(sandbo
     assert output_of(new, script).endswith("1 [x][y]")
 
 
+def test_arguments_that_lost_their_quotes_are_not_run_split(sandbox, script):
+    old = slurm("sbatch", "--parsable", "-H", "-D", script.parent, script, "--name", "my run", "--lr", "1")
+    assert clusterq("resubmit", old, status=1)
+    assert clusterq("resubmit", old, "--arg", "lr=2", status=1)
+    whole = resubmit(old, "--", "--name", "my run", "--lr", "2")
+    slurm("scontrol", "release", whole["job_id"])
+    assert output_of(whole, script).endswith("[--name][my run][--lr][2]")
+    assert clusterq("resubmit", old, "--dry-run", "--", "--name", "my", "run", "--lr", "1")
+
+
+@pytest.mark.parametrize(
+    ("body", "words", "severities"),
+    [
+        ("echo $1", "a b", ["error"]),
+        ("echo \"it's $1, it's ${2}\" --shift 1", "a b", []),
+        ("f() { echo $1; }\nawk '{print $1}'", "a b", []),
+        ('run "$@"', "a", []),
+        ('run "$@"', "a b", ["warning"]),
+        ("echo $1; shift; echo $1", "a b", ["warning"]),
+        ('run "$@"', "--betas 0.9 0.99 --amp --model m data.csv k=1 j=2", ["warning"]),
+        ('run "$@"', "--name my run", ["error"]),
+        ('run "$@"', "note=first try", ["error"]),
+        ('run "$@"', "sizes=[1, 2]", ["error"]),
+        ("echo $1 $2", "my data", ["error"]),
+    ],
+)
+def test_signs_of_lost_quotes(tmp_path, body, words, severities):
+    for name in ("data.csv", "my data"):
+        (tmp_path / name).touch()
+    found = check_quotes(ScriptCall("job.sh", str(tmp_path), [], words.split()), body.encode())
+    assert [finding.severity for finding in found] == severities
+
+
+def test_a_variable_that_the_job_was_given_is_asked_for_again(sandbox, script):
+    body = 'LR=${LR:-1}; OWN=2; for i in 1; do run --lr=$LR "$i $OWN $UNUSED $LD_LIBRARY_PATH"; done\n'
+    assert variables_read(body.encode()) == ["LR", "UNUSED"]
+    script.write_text(SCRIPT + body)
+    job = clusterq_json("submit", script, "--directive=--hold", env={"LR": "0.125"})
+    assert "0.125" not in Path(job["run_dir"], "sbatch.json").read_text()
+    assert "reads LR, which" in clusterq("resubmit", job["job_id"], status=1).stderr
+    assert "lacks" not in clusterq("resubmit", job["job_id"], "--dry-run", env={"LR": "1"}).stderr
+    by_hand = slurm("sbatch", "--parsable", "--hold", script)
+    assert "reads LR, UNUSED" in clusterq("resubmit", by_hand, "--dry-run", "--force").stderr
+
+
 def test_a_wrapped_array_runs_again_whole_or_by_task(sandbox, tmp_path):
     old = slurm(
         "sbatch",
@@ -125,6 +172,7 @@ def test_a_run_without_its_call_asks_for_the_arguments(sandbox, script):
     record = Path(job["run_dir"], "run.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"job_id": "999999"}))
     assert "nothing has kept those" in clusterq("resubmit", job["run_dir"], status=1).stderr
+    assert "nothing has kept those" in clusterq("resubmit", job["run_dir"], "--arg=lr=1", status=1).stderr
     assert "--nodes=2 train.sbatch y" in clusterq("resubmit", job["run_dir"], "--dry-run", "--", "y").stderr
 
 

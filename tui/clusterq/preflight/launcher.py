@@ -121,7 +121,7 @@ def _check_mesh(plan: Plan, config: dict[str, Any], path: Path) -> Iterator[Find
         return
     sizes = [size for key, size in mesh.items() if str(key).endswith("_size") and isinstance(size, int)]
     ranks = math.prod(sizes)
-    if config.get("distributed_type") == "FSDP" and ranks not in (1, plan.world_size):
+    if config.get("distributed_type") == "FSDP" and ranks > 1 and ranks != plan.world_size:
         message = f"The parallelism_config of {path} is for {ranks} ranks, and the job has {plan.world_size}."
         yield Finding(_RULE, "error", message, "Change its sizes, or -N and --gpus-per-node.")
 

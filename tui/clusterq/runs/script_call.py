@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -23,6 +24,8 @@ class ScriptCall:
     # None leaves these to the profile.
     agent: bool | None = None
     freeze: bool | None = None
+    # The names of the variables that the script reads and was given, if they are known. Values may be secret.
+    variables: list[str] | None = None
 
     def save(self, run_dir: Path) -> None:
         options, arguments = (list(map(hide_credentials, words)) for words in (self.options, self.arguments))
@@ -34,9 +37,11 @@ class ScriptCall:
         """Return None where the file is missing or damaged."""
         with suppress(ClusterqError, KeyError, TypeError):
             stored = read_json(run_dir / run_files.SCRIPT_CALL) or {}
+            stored = {"variables": None} | stored
             call = cls(*(stored[item.name] for item in fields(cls)))
-            has_lists = isinstance(call.options, list) and isinstance(call.arguments, list)
-            texts = [call.script, call.folder, *call.options, *call.arguments]
+            lists = (call.options, call.arguments, call.variables or [])
+            has_lists = all(isinstance(words, list) for words in lists)
+            texts = [call.script, call.folder, *chain(*lists)]
             has_switches = all(isinstance(value, bool | None) for value in (call.agent, call.freeze))
             if has_lists and has_switches and all(isinstance(text, str) for text in texts):
                 return call

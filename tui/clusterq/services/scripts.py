@@ -28,6 +28,7 @@ from clusterq.sbatch import overrides
 from clusterq.sbatch.gpu_total import with_shape
 from clusterq.sbatch.importer.convert import import_source
 from clusterq.sbatch.importer.resources import import_resources
+from clusterq.sbatch.inputs import variables_read
 from clusterq.sbatch.lint import lint
 from clusterq.sbatch.options import SlurmOption
 from clusterq.sbatch.rules.places import missing_folders
@@ -197,6 +198,7 @@ def submit_checked(
         arguments=list(arguments),
         agent=usual.agent if agent is None else agent,
         freeze=usual.freeze if freeze is None else freeze,
+        variables=[name for name in variables_read(checked.script.source.raw) if name in os.environ],
     )
     return submit_script(
         call,

@@ -24,6 +24,7 @@ from clusterq.base.text import printable
 from clusterq.plan.storage import Values
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import just_submitted
+from clusterq.services.script_rerun import lost_quotes
 from clusterq.services.script_rerun.earlier_call import RULE
 from clusterq.services.script_rerun.rerun import ScriptRerun
 from clusterq.services.scripts import CheckedScript
@@ -155,6 +156,8 @@ def _problems(findings: list[Finding]) -> RenderableType:
 
 def _fix_here(finding: Finding) -> str:
     """The fixes of a resubmit name the command's flags. Here the fields are in plain sight."""
+    if finding.rule == lost_quotes.RULE:
+        return "Put quotes in “Arguments” around any that held a space."
     return "" if finding.rule == RULE and "--" in finding.fix else finding.fix
 
 

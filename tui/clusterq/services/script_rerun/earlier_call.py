@@ -1,10 +1,10 @@
 """Finding out how a script was submitted: from its run directory, or else from what Slurm remembers."""
 
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding
@@ -12,6 +12,7 @@ from clusterq.plan.script.embedded_plan import read_plan
 from clusterq.runs.record import Run
 from clusterq.runs.script_call import ScriptCall
 from clusterq.runs.tracking import TrackedJob
+from clusterq.sbatch.inputs import most_arguments
 from clusterq.sbatch.options import SlurmOption
 from clusterq.sbatch.script import Script
 from clusterq.sbatch.source import is_script, parse_source, read_source
@@ -24,7 +25,8 @@ from clusterq_ptq.spec import run_files
 
 RULE = "resubmit"
 
-_READS_ARGUMENTS = re.compile(rb"\$\{?[1-9@*]|\bgetopts\b|\bsys\.argv\b|\bargparse\b")
+# What is known of a job's arguments. They are lost only if its script reads any.
+Arguments = Literal["exact", "unquoted", "lost"]
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,7 @@ class EarlierCall:
     # The script as it was submitted, if anything has kept it.
     text: bytes | None
     notes: list[Finding] = field(default_factory=list)
-    # The script reads arguments, and nothing tells which it had.
-    lacks_arguments: bool = False
+    arguments: Arguments = "exact"
 
 
 def earlier_call(parts: list[TrackedJob]) -> EarlierCall:
@@ -67,7 +68,8 @@ def _from_run_alone(run: Run, text: bytes | None) -> EarlierCall:
     options = [f"--{name}={value}" for name, value in had.items() if value and value != written.value(name)]
     message = f"Nothing has kept the command line of job {run.job_id}, so a time limit or memory given there is lost."
     note = Finding(RULE, "warning", message, "Give such flags again.")
-    return EarlierCall(ScriptCall(run.script, run.workdir, options), text, [note], reads_arguments(text))
+    call = ScriptCall(run.script, run.workdir, options)
+    return EarlierCall(call, text, [note], "lost" if most_arguments(text) else "exact")
 
 
 def _from_slurm(parts: list[TrackedJob], text: bytes | None) -> EarlierCall:
@@ -104,8 +106,8 @@ def _from_slurm(parts: list[TrackedJob], text: bytes | None) -> EarlierCall:
         options.append(SlurmOption("chdir", job.workdir))
     words = [option.word for option in options]
     call = ScriptCall(script, job.workdir, words, arguments)
-    lacks_arguments = not (line or arguments or _shows_arguments()) and reads_arguments(source.raw)
-    return EarlierCall(call, text, _doubts(call, origin, job), lacks_arguments)
+    are_lost = not (line or arguments or _shows_arguments()) and most_arguments(source.raw)
+    return EarlierCall(call, text, _doubts(origin, job), "lost" if are_lost else "unquoted")
 
 
 def _may_be_script(path: str, job: Job) -> bool:
@@ -166,25 +168,11 @@ def _shows_arguments() -> bool:
     return read_config().get("SLURM_VERSION", "") < "23"
 
 
-def reads_arguments(text: bytes | None) -> bool:
-    """In a function, or in awk's program, $1 is no argument of the script's."""
-    code = re.sub(
-        rb"(?m)^\s*#.*|'[^'\n]*'|^\s*(function )?\w+ *\(\) *\{(.*\}$|[\s\S]*?^\s*\})", b"", text or b""
+def _doubts(origin: Origin, job: Job) -> list[Finding]:
+    if origin.submit_line:
+        return []
+    message = (
+        f"Slurm has not kept the command line of job {job.id}, so its options come from its record. "
+        "That lacks some, such as --export and --signal."
     )
-    return bool(_READS_ARGUMENTS.search(code))
-
-
-def _doubts(call: ScriptCall, origin: Origin, job: Job) -> list[Finding]:
-    notes = []
-    if not origin.submit_line:
-        message = (
-            f"Slurm has not kept the command line of job {job.id}, so its options come from its record. "
-            "That lacks some, such as --export and --signal."
-        )
-        notes.append(
-            Finding(RULE, "warning", message, "Give those again, as in --directive=--export=ALL,LR=1.")
-        )
-    if len(call.arguments) > 1:
-        message = "Slurm keeps a script's arguments without their quotes, so one that held a space is split."
-        notes.append(Finding(RULE, "note", message, "If one did, give them all again after --."))
-    return notes
+    return [Finding(RULE, "warning", message, "Give those again, as in --directive=--export=ALL,LR=1.")]

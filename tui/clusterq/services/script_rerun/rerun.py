@@ -26,6 +26,7 @@ from clusterq.runs.script_call import ScriptCall
 from clusterq.runs.tracking import TrackedJob
 from clusterq.sbatch import overrides
 from clusterq.sbatch.gpu_total import with_shape
+from clusterq.sbatch.inputs import most_arguments, variables_read
 from clusterq.sbatch.options import SBATCH, SlurmOption, Token
 from clusterq.sbatch.request import Request
 from clusterq.sbatch.script import Script
@@ -35,7 +36,8 @@ from clusterq.services.chains.handover import hand_over
 from clusterq.services.job_replace import Replacement, second_copy
 from clusterq.services.jobs import find_and_record
 from clusterq.services.kept_changes import catch_up, kept_changes
-from clusterq.services.script_rerun.earlier_call import RULE, EarlierCall, earlier_call, reads_arguments
+from clusterq.services.script_rerun.earlier_call import RULE, Arguments, EarlierCall, earlier_call
+from clusterq.services.script_rerun.lost_quotes import check_quotes, with_quotes_of
 from clusterq.services.scripts import CheckedScript, check_for_submit, submit_checked
 from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.reader import read_cluster
@@ -56,7 +58,7 @@ class ScriptRerun:
     source: Source
     # The kept copy is submitted, and not the user's file.
     is_copy: bool
-    lacks_arguments: bool = False
+    arguments: Arguments = "exact"
     notes: list[Finding] = field(default_factory=list)
     snapshot: Snapshot | None = None
     after: list[str] = field(default_factory=list)
@@ -69,7 +71,7 @@ class ScriptRerun:
         source, is_copy, notes = _script_to_submit(earlier, same_code)
         options = [option for option in _parse(earlier.call.options) if option.name not in _OF_THE_CALL]
         call = replace(earlier.call, options=_words(options))
-        rerun = cls(parts, job_id, call, source, is_copy, earlier.lacks_arguments, [*earlier.notes, *notes])
+        rerun = cls(parts, job_id, call, source, is_copy, earlier.arguments, [*earlier.notes, *notes])
         if run := parts[0].run:
             catch_up(run)
             rerun.notes.extend(kept_changes(run, job_id))
@@ -151,9 +153,9 @@ class ScriptRerun:
         # An empty value clears an option, and need only be said where a directive sets it.
         written = Script(self.source).request
         options += [option for option in new if option.value != "" or option.name in written]
-        lacks_arguments = self.lacks_arguments and "command" not in flags
+        arguments = "exact" if "command" in flags else self.arguments
         call, after = replace(call, options=_words(options)), as_references(flags.get("after", self.after))
-        return replace(self, call=call, lacks_arguments=lacks_arguments, after=after)
+        return replace(self, call=call, arguments=arguments, after=after)
 
     def with_typed_options(self, words: list[str]) -> "ScriptRerun":
         """Return it with these options, as they would be typed after sbatch, in place of its own."""
@@ -173,12 +175,20 @@ class ScriptRerun:
     def with_argument_changes(self, changes: ArgumentChanges) -> "ScriptRerun":
         if not changes:
             return self
-        words, notes = change_arguments(["script.sh", *self.call.arguments], changes)
-        if not self.call.arguments and not reads_arguments(self.source.raw):
+        rerun, typed = self, list(changes.typed)
+        restates_them = self.arguments == "unquoted" and " ".join(typed) == " ".join(self.call.arguments)
+        if typed and (self.arguments == "lost" or restates_them):
+            rerun, changes = self.with_flags({"command": typed}), replace(changes, typed=())
+        old = (
+            with_quotes_of(typed, rerun.call.arguments)
+            if rerun.arguments == "unquoted"
+            else rerun.call.arguments
+        )
+        words, notes = change_arguments(["script.sh", *old], changes)
+        if not old and not most_arguments(self.source.raw):
             message = f"{self._file_name} seems to read no arguments, so this would change nothing."
             notes.append(Finding(RULE, "warning", message, 'Edit the script, or hand them on with "$@".'))
-        call = replace(self.call, arguments=words[1:])
-        return replace(self, call=call, lacks_arguments=False, notes=self.notes + notes)
+        return replace(rerun, call=replace(rerun.call, arguments=words[1:]), notes=self.notes + notes)
 
     def replacement(self) -> Replacement:
         require_known_state(self.parts)
@@ -199,9 +209,12 @@ class ScriptRerun:
         return replace(checked, findings=findings, is_copy=self.is_copy)
 
     def _check_what_was_not_kept(self) -> Iterator[Finding]:
-        if self.lacks_arguments:
+        if self.arguments == "lost":
             message = f"{self._file_name} reads arguments, and nothing has kept those of job {self.job_id}."
-            yield Finding(RULE, "error", message, "Give them after --. If it had none, add --force.")
+            yield Finding(RULE, "error", message, "Give them all after --. If it had none, add --force.")
+        if self.arguments == "unquoted":
+            yield from check_quotes(self.call, self.source.raw)
+        yield from self._check_variables()
         if any(HIDDEN in word for word in [*self.call.options, *self.call.arguments]):
             message = "The job had a credential on its command line, and clusterq stores none."
             yield Finding(RULE, "error", message, "Give that argument or option again.")
@@ -215,6 +228,21 @@ class ScriptRerun:
         if HIDDEN.encode() in stored:
             message = "The script held a credential, which its copy lacks."
             yield Finding(RULE, "error", message, "Restore the script, and submit that.")
+
+    def _check_variables(self) -> Iterator[Finding]:
+        """The new job gets today's environment, which lacks the LR of `LR=1e-4 sbatch train.sh`."""
+        exported = re.findall(r"(\w+)=", self.request.value("export") or "")
+        unset = [name for name in variables_read(self.source.raw) if name not in (*os.environ, *exported)]
+        had = self.call.variables
+        names = [name for name in unset if had is None or name in had]
+        if not names:
+            return
+        message = f"{self._file_name} reads {', '.join(names)}, which your environment lacks."
+        example = f"as in `{names[0]}=VALUE clusterq resubmit {self.job_id}`"
+        if had is None:
+            yield Finding(RULE, "warning", message, f"If the job had any of them, set it again, {example}.")
+        else:
+            yield Finding(RULE, "error", message, f"Job {self.job_id} had it. Set it again, {example}.")
 
     def submit(
         self, checked: CheckedScript, site: str | None = None, *, force: bool, replaces: bool
