@@ -89,7 +89,22 @@ def _candidates(node: Node) -> List[_Candidate]:
     return found
 
 
-def _likeliest(candidates: List[_Candidate], among: List[_Candidate]) -> Optional[Dict[str, Any]]:
+def _starting_folder(program: _Candidate, among: List[_Candidate], place: str) -> str:
+    """Return where the program was started, since it may have moved on.
+
+    A shell says so in PWD. But a user's own `srun --chdir` leaves PWD as it was, and then the step's task tells.
+    """
+    told = program.environ.get("PWD")
+    if told and place == "anywhere" and not program.is_contained:
+        step = program.environ.get("SLURM_STEP_ID")
+        for task in among:
+            is_its_task = step and task.process.is_task and task.environ.get("SLURM_STEP_ID") == step
+            if is_its_task and task.environ.get("PWD") == told and os.path.realpath(told) != task.folder:
+                return task.folder
+    return told or program.folder
+
+
+def _likeliest(candidates: List[_Candidate], among: List[_Candidate], place: str) -> Optional[Dict[str, Any]]:
     if not candidates:
         return None
     best = max(candidates, key=_Candidate.likelihood)
@@ -102,7 +117,7 @@ def _likeliest(candidates: List[_Candidate], among: List[_Candidate]) -> Optiona
     return {
         "pid": oldest.process.pid,
         "environ": best.environ,
-        "folder": best.environ.get("PWD") or best.folder,
+        "folder": _starting_folder(best, among, place),
         "is_contained": best.is_contained,
         "namespaces": [kind for kind, name in best.namespaces.items() if name != own.get(kind)],
         "binds": binds_of(oldest.process.pid, bound.split(",")) if best.is_contained else [],
@@ -126,7 +141,7 @@ def main() -> None:
     answer = {
         "host": node.host,
         "has_started": bool(programs),
-        "program": _likeliest(programs or candidates, candidates),
-        "outside": _likeliest(outside, candidates),
+        "program": _likeliest(programs or candidates, candidates, place),
+        "outside": _likeliest(outside, candidates, place),
     }
     print(json.dumps(answer))

@@ -43,6 +43,13 @@ def test_a_hang_up_releases_it(sandbox, tmp_path):
     assert job_field(job_id, "State") in ("COMPLETING", "CANCELLED")
 
 
+def test_one_like_a_job_does_not_wait_as_that_does(sandbox):
+    flags = ["--directive=--hold", "--directive=--begin=now+1day", "--directive=--comment=kept", "--env=A=1"]
+    clusterq("submit", *flags, "--", "true")
+    told = "echo $A $(squeue --noheader --format=%k --jobs=$SLURM_JOB_ID)"
+    assert clusterq("shell", "--like=last", "--", "sh", "-c", told).stdout == "1 kept\n"
+
+
 def test_a_set_up_that_fails_is_explained(sandbox):
     ended = clusterq("shell", "--setup=no-such-tool", "--", "echo", "reached", status=1)
     assert "no-such-tool: command not found" in ended.stderr

@@ -214,3 +214,11 @@ def test_an_arrays_running_task_is_entered_and_a_waiting_one_is_refused_or_waite
         slurm("scancel", f"{job_id}_4")
         assert terminal.status() == 0
         assert terminal.text.endswith("6\n")
+
+
+def test_the_folder_is_the_one_that_srun_was_given(sandbox, tmp_path):
+    (tmp_path / "sub").mkdir()
+    program = f"{sys.executable} -c \"import time; open('here', 'w'); time.sleep(600)\""
+    job_id = slurm("sbatch", "--parsable", f"--wrap=srun --chdir=sub {program}")
+    wait_until((tmp_path / "sub/here").exists)
+    assert clusterq("shell", job_id, "--", "ls").stdout == "here\n"

@@ -1,5 +1,6 @@
 """An allocation for a shell. It is a plan like any other, whose program only holds the nodes."""
 
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -38,6 +39,8 @@ _OF_AN_ALLOCATION = {
     "requeue.warn_seconds": "",
 }
 _NOT_TAKEN_OVER = ("dependency", "mail_user", "mail_type", "ntasks_per_node")
+# These would keep the user waiting for the earlier job's hour, or for a release.
+_DELAYS_A_START = re.compile(r"(--begin|--deadline|--dependency|--hold)(=|$)|-[bdH]")
 
 
 def allocation_values(flags: Values, like: TrackedJob | None = None) -> Values:
@@ -58,6 +61,8 @@ def _taken_from(tracked: TrackedJob) -> Values:
         resources["cpus_per_task"] *= resources.get("ntasks_per_node") or resources.get("gpus_per_node") or 1
     for key in _NOT_TAKEN_OVER:
         resources.pop(key, None)
+    if directives := resources.get("directives"):
+        resources["directives"] = [word for word in directives if not _DELAYS_A_START.match(word)]
     return {
         "resources": resources,
         "runtime": values.get("runtime", {}),
