@@ -270,6 +270,11 @@ def test_the_plans_own_keys_name_outputs_too(earlier_checkpoints):
     assert not shared_outputs(command=["p", "--checkpoint-dir", "new"], after=["train"])
 
 
+def test_the_fix_holds_where_a_parameter_is_named_run():
+    runs = runs_of("x=1,2", "run=a,b", command=["p", "{x}", "--out", "o/{run}"])
+    assert next(check_outputs(runs)).fix.startswith("Write o/a/{x}-{run}, which gives o/a/1-a.")
+
+
 def test_a_fixed_rendezvous_port_is_refused():
     runs = runs_of("x=1,2", command=["p", "{x}"], runtime={"env": {"MASTER_PORT": "29500"}})
     assert "MASTER_PORT 29500" in next(check_outputs(runs)).message

@@ -111,6 +111,8 @@ def test_a_sweep_over_plan_keys_keeps_its_limit_and_is_controlled_as_one(sandbox
     )
     assert len(list(Path().glob("out-*.log"))) == 3
 
+    around = clusterq_json("resubmit", ids[3], "--sweep=lr=5,6", "--dry-run")["jobs"]
+    assert [job["params"] for job in around] == [{"nodes": "2", "lr": "5"}, {"nodes": "2", "lr": "6"}]
     again = clusterq_json("resubmit", group, "--sweep=lr=1,2,3")
     assert len(again["jobs"]) == 6
     assert again["group"] != group
@@ -133,6 +135,13 @@ def test_one_bad_combination_stops_all(sandbox, flags, status, complaint):
     assert complaint in refused.stderr
     assert not queued()
     assert not list(default_runs_dir().glob("*"))
+
+
+def test_each_program_is_looked_for_though_options_come_before_it(tmp_path):
+    (tmp_path / "a.py").touch()
+    command = ["python", "-W", "ignore", tmp_path / "{s}.py"]
+    refused = clusterq("submit", "--dry-run", *QUICK, "--sweep=s=a,b", "--", *command, status=None)
+    assert "error: With s=b: " in refused.stderr
 
 
 def test_a_dry_run_needs_no_slurm_and_braces_need_a_sweep():

@@ -26,20 +26,21 @@ def resubmit_sweep(
     """Rerun some of a sweep's runs in their group or, given other values, start a new sweep from its plan."""
     from clusterq.plan.merge import stack
     from clusterq.plan.profile import load_profile
-    from clusterq.plan.storage import read_values
     from clusterq.plan.sweep.expansion import SWEEP
     from clusterq.services.arguments import with_changes
     from clusterq.services.jobs import tasks_in_words
     from clusterq.services.planning import Planner
     from clusterq.services.sweeps.rerun import check_rerun, code_of
-    from clusterq.services.sweeps.stored_plan import plan_path_of
+    from clusterq.services.sweeps.stored_plan import plan_around
 
     assert parts[0].run
     group = parts[0].run.group
     if SWEEP in flags:
-        values, notes = with_changes(stack(read_values(plan_path_of(group)), flags), arguments)
+        runs = [part.run for part in parts if part.run]
+        say(f"It starts from the plan of the sweep {group}.")
+        values, notes = with_changes(stack(plan_around(runs), flags), arguments)
         print_findings(notes)
-        snapshot = code_of([part.run for part in parts if part.run]) if same_code else None
+        snapshot = code_of(runs) if same_code else None
         launch_plan(Planner(load_profile(site), snapshot=snapshot), values, options)
         return
     thorough = options.force or options.dry_run

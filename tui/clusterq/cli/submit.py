@@ -160,7 +160,7 @@ def resubmit(
             "A new sweep replaces no job.", "Leave out --replace, and cancel the old job yourself."
         )
     is_whole_sweep = bool(group_meant(job, parts))
-    if is_whole_sweep or (run.group and (parts[1:] or only_failed or (max_running and not sweep))):
+    if is_whole_sweep or (run.group and (parts[1:] or only_failed or sweep or max_running)):
         only_failed = is_whole_sweep if only_failed is None else only_failed
         resubmit_sweep(
             parts,
@@ -174,7 +174,7 @@ def resubmit(
         )
         return
     job_id = failed_tasks(parts) if only_failed else id_meant(job, tracked)
-    if run.group and not sweep:
+    if run.group:
         label = labels_in(run.group).get(run.position, str(run.position))
         flags, changes = filled_for(run, label, flags, changes)
     replacement = Replacement.of(run, job_id) if replace else None

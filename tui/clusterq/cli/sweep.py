@@ -107,8 +107,10 @@ def _show_dry_run(checked: "Checked", result: dict[str, Any], options: "SubmitOp
 
 
 def _size_in_words(sweep: "CheckedSweep") -> str:
-    limit = f", at most {sweep.max_running} at once" if sweep.max_running else ""
-    return counted(sweep.size, "run") + limit
+    size = counted(sweep.size, "run")
+    if sweep.max_running and sweep.max_running < sweep.size:
+        return f"{size}, at most {sweep.max_running} at once"
+    return size
 
 
 def _print_runs(heading: str, rows: list[tuple[str, dict[str, str], object]], console: Console) -> None:

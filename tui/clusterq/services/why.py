@@ -31,6 +31,7 @@ from clusterq.services.job_replace import waiting_for
 from clusterq.services.jobs import find_and_record, group_of_all, tasks_in_words
 from clusterq.services.left_held import explain_left_held
 from clusterq.services.planning import Planner, describe_start, only_tasks_of, values_of_run
+from clusterq.services.sweeps.limit import limit_of
 from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.jobs import Job
 from clusterq.workloads.remedy import Remedy
@@ -79,6 +80,8 @@ def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
 
 def _for_sweep(found: Diagnosis, run: Run, failed: int) -> Diagnosis:
     note = f"It is the run with {params_in_words(run.params)} of the sweep {run.group}."
+    if found.will_start and (limit := limit_of(run.group)):
+        note += f" To keep to its limit of {limit} at once, a run may wait for others of it."
     if failed > 1:
         note += f" `clusterq resubmit {run.group}` runs all that failed again, and takes the same flags."
     return replace(found, notes=(*found.notes, note))

@@ -17,7 +17,7 @@ from clusterq.plan.outputs import absolute, is_within
 from clusterq.plan.storage import Values
 from clusterq.plan.sweep.expansion import RUN, Combination
 from clusterq.plan.sweep.output_arguments import Output, outputs_of
-from clusterq.plan.sweep.placeholders import LOG_KEYS, with_text
+from clusterq.plan.sweep.placeholders import LOG_KEYS, Place, with_text
 
 OUTPUT_RULE = "same-output"
 
@@ -121,12 +121,17 @@ def _outputs(run: Combination) -> list[Output]:
 
 def _same_output(output: Output, one: Combination, other: Combination) -> Finding:
     option, path, _ = output
+    apart = f"{{{RUN}}}"
+    if RUN in one.params:
+        # A parameter has taken the label's placeholder.
+        apart = "-".join(f"{{{name}}}" for name in one.params)
     suffix = PurePath(path).suffix
-    own = f"{path.removesuffix(suffix)}-{{{RUN}}}{suffix}" if suffix else f"{path.rstrip('/')}/{{{RUN}}}"
+    own = f"{path.removesuffix(suffix)}-{apart}{suffix}" if suffix else f"{path.rstrip('/')}/{apart}"
+    example = Place((), own, "plain").filled({RUN: one.label} | one.params)
     both = f"{params_in_words(one.params)} and with {params_in_words(other.params)}"
     message = f"The runs with {both} both have {option} {path}, and would overwrite each other."
     fix = (
-        f"Write {own}, which gives {own.replace(f'{{{RUN}}}', one.label)}. "
+        f"Write {own}, which gives {example}. "
         "If the program only reads it, or keeps its runs apart itself, add --force."
     )
     return Finding(OUTPUT_RULE, "error", message, fix)
