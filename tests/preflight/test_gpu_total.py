@@ -149,6 +149,13 @@ def test_a_script_keeps_its_way_of_asking(sandbox, directives, gpus, options):
     assert not errors_in(checked.findings)
 
 
+def test_a_scripts_total_follows_the_gpus_of_a_node(sandbox):
+    Path("job.sh").write_text("#!/bin/bash\n#SBATCH -N2 --gpus=2\nsrun hostname\n")
+    checked = check_script(Path("job.sh"), {"resources": {"gpus_per_node": 2}})
+    assert [option.word for option in checked.options] == ["--gpus-per-node=2", "--gpus=4"]
+    assert not errors_in(checked.findings)
+
+
 def test_check_takes_the_number(sandbox):
     Path("job.sh").write_text("#!/bin/bash\n#SBATCH --gpus-per-node=2\nsrun hostname\n")
     assert "asks for 4" in clusterq("check", "job.sh", "--gpus", "8", status=1).stdout

@@ -85,6 +85,16 @@ def test_a_job_of_plain_sbatch_is_replaced_with_its_options_and_followers(sandbo
     assert output_of(new, script).endswith("1 [x][y]")
 
 
+def test_a_script_is_found_where_sbatch_was_called_and_not_where_it_worked(sandbox, script, tmp_path):
+    (tmp_path / "job.sh").write_text(SCRIPT)
+    old = slurm("sbatch", "--parsable", "-H", "-D", script.parent, "job.sh", "x")
+    (script.parent / "job.sh").write_text("#!/bin/bash\necho another\n")
+    arguments = [] if "job.sh x" in slurm("scontrol", "show", "job", old) else ["--", "x"]
+    new = resubmit(old, *arguments)
+    slurm("scontrol", "release", new["job_id"])
+    assert output_of(new, script) == f"first: {tmp_path} 1 [x]"
+
+
 def test_arguments_that_lost_their_quotes_are_not_run_split(sandbox, script):
     old = slurm("sbatch", "--parsable", "-H", "-D", script.parent, script, "--name", "my run", "--lr", "1")
     assert clusterq("resubmit", old, status=1)

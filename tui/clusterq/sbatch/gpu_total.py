@@ -37,8 +37,4 @@ def with_shape(flags: Values, request: Request, read_cluster: Callable[[], Clust
         layout = layout_for(asked.model_copy(update=place), cluster, per_node, on_one_node=False)
 
     shape: Values = {"nodes": layout.nodes, "gpus_per_node": layout.gpus_per_node, "gpu_type": gpu_type or ""}
-    if "gpus" in request:
-        # sbatch lets an option override only a directive of the same name.
-        whole = f"{gpu_type}:{total}" if gpu_type else total
-        shape["directives"] = [f"--gpus={whole}"]
     return merge(without(flags, ["resources.gpus"]), {"resources": shape})

@@ -35,6 +35,12 @@ def in_scripts_words(flags: Values, request: Request) -> Values:
     gpu_type, _, count = written.rpartition(":")
     if count:
         resources = {"gpus_per_node": count, "gpu_type": gpu_type} | resources
+    if "gpus" in request and str(resources.get("gpus_per_node")).isdecimal():
+        # The script's total would contradict the new count.
+        total = int(resources.get("nodes") or request.nodes or 1) * int(resources["gpus_per_node"])
+        total_type = resources.get("gpu_type") or (request.value("gpus") or "").rpartition(":")[0]
+        gpus_in_all = f"{total_type}:{total}" if total_type else total
+        resources["directives"] = [f"--gpus={gpus_in_all}", *resources.get("directives", [])]
     if request.gres_gpus and "gpus-per-node" not in request:
         gpus = filter(None, ["gpu", resources.pop("gpu_type"), str(resources.pop("gpus_per_node"))])
         others = [

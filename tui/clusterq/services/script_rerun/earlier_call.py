@@ -1,12 +1,13 @@
 """Finding out how a script was submitted: from its run directory, or else from what Slurm remembers."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from clusterq.base.errors import BadInput
+from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.findings import Finding
 from clusterq.plan.script.embedded_plan import read_plan
 from clusterq.runs.record import Run
@@ -88,6 +89,8 @@ def _from_slurm(parts: list[TrackedJob], text: bytes | None) -> EarlierCall:
     if text is None and line and line.wrapped:
         text = f"#!/bin/sh\n{line.wrapped}\n".encode()
     script, arguments = _script_and_arguments(job, line)
+    folder = _submit_folder(job, script, text)
+    script = os.path.normpath(Path(folder, script)) if script else ""
     if tracked.run:
         script = tracked.run.script
     _require_script(job, script, text)
@@ -101,11 +104,11 @@ def _from_slurm(parts: list[TrackedJob], text: bytes | None) -> EarlierCall:
         _require_components_in_script(job, written)
     if not script and "job-name" not in Script(source, options).request:
         options.append(SlurmOption("job-name", job.name))
-    if "chdir" in written.request:
+    if "chdir" in written.request or folder != job.workdir:
         # A relative one would now start from itself.
         options.append(SlurmOption("chdir", job.workdir))
     words = [option.word for option in options]
-    call = ScriptCall(script, job.workdir, words, arguments)
+    call = ScriptCall(script, folder, words, arguments)
     are_lost = not (line or arguments or _shows_arguments()) and most_arguments(source.raw)
     return EarlierCall(call, text, _doubts(origin, job), "lost" if are_lost else "unquoted")
 
@@ -132,11 +135,27 @@ def _first_path(job: Job) -> str:
 
 
 def _script_and_arguments(job: Job, line: SubmitLine | None) -> tuple[str, list[str]]:
-    script = _first_path(job) if job.command.startswith("/") else ""
+    script = _first_path(job) if job.command else ""
     if line and line.script:
-        return script or os.path.normpath(Path(job.workdir, line.script)), list(line.arguments)
-    rest = job.command.removeprefix(script).removeprefix(" ") if script else ""
+        return script or line.script, list(line.arguments)
+    rest = job.command.removeprefix(script).removeprefix(" ")
     return script, rest.split(" ") if rest else []
+
+
+def _submit_folder(job: Job, script: str, text: bytes | None) -> str:
+    """Return where a relative path to the script starts. After `sbatch --chdir`, Slurm has not kept that folder."""
+    if not script or Path(script).is_absolute():
+        return job.workdir
+    workdir = Path(job.workdir)
+    # From accounting, every path is as it was typed.
+    has_moved = job.command or re.search(r" (-D|--chdir)", job.submit_line)
+    folders = [workdir, Path.cwd(), *workdir.parents] if has_moved else []
+    near = [folder for folder in folders if os.path.isfile(folder / script)]
+    for folder in near:
+        with suppress(ClusterqError):
+            if text and read_source(folder / script).raw.rstrip() == text.rstrip():
+                return str(folder)
+    return str(near[0]) if near else job.workdir
 
 
 def _require_script(job: Job, script: str, text: bytes | None) -> None:
