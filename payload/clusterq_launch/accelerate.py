@@ -29,8 +29,8 @@ def main(arguments: list[str]) -> None:
     if asks_for_cpu or task.value_of("cpu") is not None or not _has_accelerator():
         # Without this, each rank's Accelerator() would take itself for the only one.
         os.environ["ACCELERATE_USE_CPU"] = "true"
-        if task.node == 0:
-            say("accelerate runs on CPUs")
+        # One node alone may have lost its GPUs.
+        say(f"accelerate runs on CPUs on {os.environ['SLURMD_NODENAME']}")
 
     task.log_folder.mkdir(parents=True, exist_ok=True)
     config_file = task.log_folder / f"accelerate-{os.environ['SLURM_JOB_ID']}-{task.node}.json"

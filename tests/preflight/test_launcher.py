@@ -199,3 +199,19 @@ def test_why_names_the_node_of_the_ray_task_that_failed():
     Path("job.log").write_text(RAY_LOG)
     found = diagnose_logs([Path("job.log")])
     assert (found.summary, found.host) == ("KeyError: 'bad column'", "gpu-2")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "known", "misspelled"),
+    [
+        ("accelerate", "--mixed-precision=bf16", "--mixed_precison=bf16"),
+        ("torchrun", "--max_rest=1", "--max-restrts=1"),
+    ],
+)
+def test_an_option_that_the_installed_launcher_lacks_is_refused(launcher, known, misspelled):
+    def errors(flag):
+        values = values_of(launcher, flag) | {"runtime": {"venv": sys.prefix}}
+        return [finding.fix for finding in findings_of(values) if finding.rule == "launcher"]
+
+    assert errors(known) == []
+    assert errors(misspelled)[0].startswith("Did you mean --m")

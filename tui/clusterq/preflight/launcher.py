@@ -4,9 +4,11 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from clusterq.base.errors import did_you_mean
 from clusterq.base.findings import Finding, Severity
 from clusterq.plan.environments import in_container, prefix_of
 from clusterq.plan.launchers.accelerate import ACCELERATE
@@ -43,6 +45,7 @@ def launcher_files(plan: Plan) -> dict[str, Path]:
 
 def _check_flags(plan: Plan) -> Iterator[Finding]:
     launcher = plan.launcher
+    declared = _declared_options(plan) if plan.launch.launcher_flags else set()
     for flag in plan.launch.launcher_flags:
         option, name = flag.partition("=")[0], flag_name(flag)
         if not launcher.starts_ranks:
@@ -56,9 +59,27 @@ def _check_flags(plan: Plan) -> Iterator[Finding]:
         elif launcher.known_flags and option not in launcher.known_flags.split():
             message = f"{launcher.name} has no option {option} for one node."
             fix = f"Put the program's options after the program. It has {launcher.known_flags}."
+        elif declared and option.startswith("--") and not any(known.startswith(name) for known in declared):
+            message = f"{launcher.name} has no option {option}."
+            similar = did_you_mean(f"--{name}", [f"--{known}" for known in declared])
+            fix = f"{similar}The program's own options go after the program."
         else:
             continue
         yield Finding(_RULE, "error", message, fix)
+
+
+def _declared_options(plan: Plan) -> set[str]:
+    """Return the names of the launcher's options in the job's environment, or none if that cannot be seen."""
+    runtime, prefix = plan.runtime, prefix_of(plan.runtime)
+    if not prefix or in_container(plan) or runtime.packages or runtime.setup or runtime.modules:
+        return set()
+    for folder in site_folders(prefix):
+        with suppress(OSError):
+            source = "".join(
+                (folder / name).read_text(errors="replace") for name in plan.launcher.option_files
+            )
+            return set(map(flag_name, re.findall(r"""["'/](--[\w-]+)""", source)))
+    return set()
 
 
 def _check_accelerate(plan: Plan) -> Iterator[Finding]:

@@ -28,6 +28,7 @@ ACCELERATE = Launcher(
     package="accelerate",
     has_helper=True,
     needs_shebang=True,
+    option_files=("accelerate/commands/launch.py",),
     settled_flags="num-machines num-processes machine-rank main-process-ip main-process-port gpu-ids "
     "rdzv-backend same-network deepspeed-hostfile deepspeed-multinode-launcher deepspeed-inclusion-filter "
     "deepspeed-exclusion-filter mpirun-hostfile tpu t tee log-dir m module no-python",

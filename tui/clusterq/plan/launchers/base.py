@@ -70,6 +70,8 @@ class Launcher:
     settled_flags: str = ""
     # All the options that a user may give it, if they are few.
     known_flags: str = ""
+    # Otherwise the files of its package that declare them, since they differ between its releases.
+    option_files: tuple[str, ...] = ()
 
 
 def flag_name(flag: str) -> str:

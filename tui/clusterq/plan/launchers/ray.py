@@ -25,6 +25,7 @@ RAY = Launcher(
     package="ray",
     has_helper=True,
     needs_shebang=True,
+    option_files=("ray/scripts/scripts.py", "ray/autoscaler/_private/cli_logger.py"),
     variables={"RAY_AUTH_MODE": "token"},
     batch_shell=_NEW_TOKEN,
     settled_flags="head address port block temp-dir node-ip-address",

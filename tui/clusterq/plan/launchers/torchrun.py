@@ -35,6 +35,7 @@ TORCHRUN = Launcher(
     starts_ranks=True,
     package="torch",
     needs_shebang=True,
+    option_files=("torch/distributed/run.py",),
     settled_flags="nnodes node-rank nproc-per-node master-addr master-port rdzv-backend rdzv-endpoint rdzv-id "
     "standalone t tee log-dir m module no-python run-path",
 )
