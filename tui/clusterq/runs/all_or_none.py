@@ -38,7 +38,7 @@ class Submits:
     stay_held: set[str] = field(default_factory=set)
     folders: list[Path] = field(default_factory=list)
     undo: list[Callable[[], object]] = field(default_factory=list)
-    # The real paths of the export folders that its jobs have taken.
+    # The real paths of the export folders that are taken, by its jobs or by others.
     export_folders: set[str] = field(default_factory=set)
     id: str = field(default_factory=lambda: os.urandom(8).hex())
 

@@ -88,7 +88,10 @@ def own_folder(draft: Draft, earlier: Run | None, *, replaces_earlier: bool) -> 
     submits = current_submits()
     # The earlier runs of a sweep have their folders, and are not in the queue yet.
     taken = submits.export_folders if submits else set()
-    in_use = taken | _folders_in_use(but_for=earlier if replaces_earlier else None).keys()
+    if not taken and not replaces_earlier:
+        # Slurm is asked once for the whole submit.
+        taken.update(_folders_in_use(but_for=None))
+    in_use = taken | _folders_in_use(but_for=earlier).keys() if replaces_earlier else taken
     reused = _folder_to_reuse(draft, earlier)
     if reused and os.path.realpath(reused) not in in_use and (os.path.isdir(reused) or _make(reused)):
         taken.add(os.path.realpath(reused))

@@ -7,6 +7,7 @@ not likely to name an input.
 import os
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from clusterq.plan.arguments import SHELL_TOKEN
@@ -15,18 +16,19 @@ from clusterq.plan.storage import Values
 from clusterq.plan.sweep.placeholders import readers_of
 
 _PLACE = r"_?(dir|directory|folder|path|file|filename|prefix)"
-_WRITTEN = re.compile(
-    rf"out|output|(\w+_)?(out|output|save){_PLACE}|(out|output|save)_(to|model|jsonl?|csv)"
-    rf"|(dump|export|results?|work|run|exp|default_root){_PLACE}|(log|metrics|report)_?(file|path)"
-)
-# These also name an optimizer, a shell's option or a strategy.
-_VAGUE = re.compile(r"o|save|results?")
-# A trainer writes these, and an evaluation reads them.
-_CHECKPOINT = re.compile(rf"(ckpt|checkpoints?){_PLACE}")
+# The names of each kind of option.
+_KINDS = {
+    "written": rf"out|output|(\w+_)?(out|output|save){_PLACE}|(out|output|save)_(to|model|jsonl?|csv)"
+    rf"|(dump|export|results?|work|run|exp|default_root){_PLACE}|(log|metrics|report)_?(file|path)",
+    # These also name an optimizer, a shell's option or a strategy, or they compare two numbers.
+    "vague": r"o|save|results?|tee|>",
+    # A trainer writes these, and an evaluation reads them.
+    "checkpoint": rf"(ckpt|checkpoints?){_PLACE}",
+    # Loggers make a folder in these for each name of a run.
+    "log folder": r"(logs?|logging|tensorboard|tb)_?(dir|folder)",
+    "run name": r"((run|exp|experiment)_?)?name",
+}
 _READS_CHECKPOINTS = re.compile(r"(?i).*(eval|infer|predict|generate|sample|score|bench)[^/]*")
-# Loggers make a folder in these for each name of a run.
-_LOG_FOLDER = re.compile(r"(logs?|logging|tensorboard|tb)_?(dir|folder)")
-_RUN_NAME = re.compile(r"((run|exp|experiment)_?)?name")
 
 _NO_PATH = re.compile(
     r"(?i)-.*|[<>;&|()\n]|[\d.]*\d|/dev/.*|true|false|none|null|no|yes|jsonl?|csv|tsv|yaml|te?xt|table|std(out|err)|"
@@ -43,47 +45,45 @@ class Output(NamedTuple):
     # As they are written, such as --out and results.json.
     option: str
     path: str
-    # What two runs must not have in common.
+    # What two runs must not have in common: the absolute path, with the variables that are known at the submit.
     place: str
-
-
-class _Setting(NamedTuple):
-    option: str
-    value: str
-    # The value as an absolute path, with the variables that are known at the submit.
-    place: str
-
-    def is_named(self, pattern: re.Pattern[str]) -> bool:
-        """Match the option's last word, or its last two, as of hydra.run.dir."""
-        words = self.option.lstrip("-+").replace("-", "_").lower().split(".")
-        return bool(pattern.fullmatch(words[-1]) or pattern.fullmatch("_".join(words[-2:])))
 
 
 def outputs_of(values: Values) -> list[Output]:
     """Return what a run's arguments, redirections and variables name as outputs."""
     words, code = _words(values)
-    settings = list(_settings(values, words, code))
-    run_names = [setting.value for setting in settings if setting.is_named(_RUN_NAME)]
+    candidates = list(_candidates(values, words, code))
+    run_names = [item.path for item in candidates if _kind_of(item.option) == "run name"]
     outputs = []
-    for setting in settings:
-        if _NO_PATH.fullmatch(setting.value) or _FILLED_LATER.search(setting.place):
+    for item in candidates:
+        kind = _kind_of(item.option)
+        if _NO_PATH.fullmatch(item.path) or _FILLED_LATER.search(item.place):
             continue
-        if setting.is_named(_LOG_FOLDER):
-            outputs.append(Output(setting.option, setting.value, "/".join([setting.place, *run_names])))
-        elif _is_written(setting, values, words):
-            outputs.append(Output(*setting))
+        if kind == "log folder":
+            outputs.append(item._replace(place="/".join([item.place, *run_names])))
+        elif kind == "checkpoint":
+            if not _is_only_read(item.place, values, words):
+                outputs.append(item)
+        elif kind == "written" or (kind == "vague" and _LIKE_A_PATH.fullmatch(item.path)):
+            outputs.append(item)
     return outputs
 
 
-def _is_written(setting: _Setting, values: Values, words: list[str]) -> bool:
-    if setting.option in (">", "tee") or setting.is_named(_VAGUE):
-        return bool(_LIKE_A_PATH.fullmatch(setting.value))
-    if not setting.is_named(_CHECKPOINT):
-        return setting.is_named(_WRITTEN)
-    if values.get("after") or os.path.isfile(setting.place):
-        return False
+@lru_cache(1024)
+def _kind_of(option: str) -> str | None:
+    """Go by the option's last word, or by its last two, as of hydra.run.dir."""
+    words = option.lstrip("-+").replace("-", "_").lower().split(".")
+    for kind, names in _KINDS.items():
+        if re.fullmatch(names, words[-1]) or re.fullmatch(names, "_".join(words[-2:])):
+            return kind
+    return None
+
+
+def _is_only_read(checkpoint: str, values: Values, words: list[str]) -> bool:
+    if values.get("after") or os.path.isfile(checkpoint):
+        return True
     programs = [word for word in words if word.endswith((".py", ".sh"))] or words[:3]
-    return not (os.path.isdir(setting.place) and any(map(_READS_CHECKPOINTS.fullmatch, programs)))
+    return os.path.isdir(checkpoint) and any(map(_READS_CHECKPOINTS.fullmatch, programs))
 
 
 def _words(values: Values) -> tuple[list[str], str]:
@@ -102,8 +102,8 @@ def _words(values: Values) -> tuple[list[str], str]:
     return words, code
 
 
-def _settings(values: Values, words: list[str], code: str) -> Iterator[_Setting]:
-    """Yield each option with its value, following the code's `cd` and its assignments."""
+def _candidates(values: Values, words: list[str], code: str) -> Iterator[Output]:
+    """Yield each option of a known kind, following the code's `cd` and its assignments."""
     folder = workdir_of({"launch": _table(values, "launch")})
     used = {plain or braced for plain, braced in _VARIABLE.findall(code)}
     variables = {
@@ -120,8 +120,8 @@ def _settings(values: Values, words: list[str], code: str) -> Iterator[_Setting]
             variables[option] = expanded(value)
         elif option == "cd":
             folder = absolute(expanded(value), folder)
-        else:
-            yield _Setting(option, value, absolute(expanded(value), folder))
+        elif _kind_of(option):
+            yield Output(option, value, absolute(expanded(value), folder))
 
 
 def _options(words: list[str]) -> Iterator[tuple[str, str]]:
