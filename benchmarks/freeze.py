@@ -1,4 +1,4 @@
-"""What freezing a work tree adds to a submit, and to the start of each Python in the job.
+"""What freezing a work tree adds to a submit, to the start of each Python in the job, and to its calls.
 
 python benchmarks/freeze.py [FILES]
 
@@ -24,6 +24,13 @@ from support.projects import draft_of, repository, write
 
 AIM_SECONDS = 2
 ROUNDS = 3
+# Prints the microseconds that one call on a data file takes.
+LOOP = """
+import os, sys, timeit
+path = sys.argv[1]
+for call in (lambda: os.stat(path), lambda: open(path, "rb").close()):
+    print(min(timeit.repeat(call, number=10_000, repeat=7)) * 100)
+"""
 
 
 def measure(action: Callable[[int], object], rounds: int = ROUNDS) -> tuple[float, float]:
@@ -55,8 +62,8 @@ def main(folder: Path, count: int) -> None:
 
     wall, cpu = measure(lambda number: give(Snapshot(), f"run-{number}"))
     print(f"Freezing {count:,} files: {wall:.2f} s, {cpu:.2f} s of CPU; {wall / AIM_SECONDS:.2f} of the aim")
-    plain = shutil.ignore_patterns(".git")
-    wall, cpu = measure(lambda number: shutil.copytree(tree, folder / f"copy-{number}", ignore=plain))
+    ignored = shutil.ignore_patterns(".git")
+    wall, cpu = measure(lambda number: shutil.copytree(tree, folder / f"copy-{number}", ignore=ignored))
     print(f"shutil.copytree of them: {wall:.2f} s, {cpu:.2f} s of CPU")
     shared = Snapshot()
     give(shared, "first")
@@ -70,6 +77,14 @@ def main(folder: Path, count: int) -> None:
         command, environ = [sys.executable, "-c", "pass"], os.environ | variables
         starts.append(measure(lambda _: subprocess.run(command, env=environ, check=True), 9)[1])  # noqa: B023
     print(f"The start of a Python in the job: {(starts[1] - starts[0]) * 1000:.0f} ms more CPU")
+    write(tree, {"data/0001.jpg": ""})
+    command = [sys.executable, "-c", LOOP, "data/0001.jpg"]
+    plain, frozen = (
+        map(float, subprocess.check_output(command, cwd=tree, env=os.environ | variables).split())
+        for variables in ({}, hooked)
+    )
+    for name, before, after in zip(("stat", "open"), plain, frozen, strict=True):
+        print(f"One {name} of a data file: {before:.1f} µs, and {after:.1f} µs in the job")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Real jobs that are held, edited and released."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,15 @@ def test_a_body_and_a_users_own_scripts(tree):
     assert seen_by(plain, sets, body, live, posix) == [["old"] * 3] * 3 + [["new"] * 3] * 2
     assert "argument" in Path(f"slurm-{sets['job_id']}.out").read_text()
     assert "/dev/shm/clusterq-" in Path(f"slurm-{plain['job_id']}.out").read_text()
+
+
+def test_a_job_runs_after_its_project_was_renamed(tree):
+    job = clusterq_json("submit", *HELD, "--launcher=srun", *COMMAND)
+    os.chdir(tree.parent)
+    edit_all(tree.rename(tree.with_name("renamed")))
+    slurm("scontrol", "release", job["job_id"])
+    assert wait_for_state(job["job_id"], "COMPLETED", "FAILED") == "COMPLETED", log_of(job)
+    assert (tree / f"seen-{job['job_id']}").read_text() == "old old old\n"
 
 
 @pytest.mark.torch

@@ -1,6 +1,7 @@
 """Small projects, and a way to run their commands under a frozen copy without Slurm."""
 
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -72,7 +73,8 @@ class Frozen:
 
     def run(self, attempt=0, status=0, **variables):
         plan = self.draft.plan
-        lines = ["set -euo pipefail", frozen_code.begin(plan), plan.runtime.setup or ""]
+        lines = ["set -euo pipefail", frozen_code.begin(plan), f"cd {shlex.quote(plan.launch.workdir)}"]
+        lines.append(plan.runtime.setup or "")
         if plan.body:
             lines += [frozen_code.before_body(plan), "set +euo pipefail", plan.body]
         else:
@@ -82,13 +84,14 @@ class Frozen:
         variables |= {
             "CLUSTERQ_RUN_DIR": str(self.folder),
             "SLURM_JOB_ID": "7",
+            "SLURM_JOB_UID": str(os.getuid()),
             "SLURM_RESTART_COUNT": str(attempt),
             "PATH": f"{programs}:{os.environ['PATH']}",
         }
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         self.done = subprocess.run(
             ["bash", self.folder / "batch", *plan.command],
-            cwd=plan.launch.workdir,
+            cwd=self.folder,
             env=inherited | plan.runtime.env | variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -24,6 +24,7 @@ CHAIN = "chain.json"
 RELATIONS = "relations.jsonl"
 UNCHECKED_INPUTS = "unchecked-inputs"
 REFUSED_INPUTS = "refused-inputs.json"
+OWN_PYTHON_PATH = "own-python-path"
 AMENDMENTS = "amendments.jsonl"
 
 # Written by the batch script, and by the launchers and tools that it starts.

@@ -50,13 +50,6 @@ if [[ ${SLURM_GPUS_PER_NODE:-} && $clusterq_request =~ TresPerNode=[^[:space:]]*
     [[ $SLURM_GPUS_PER_NODE != ?(*:)0 ]] || unset SLURM_GPUS_PER_NODE
 fi
 
-cd /project
-
-# The stored login stays where it is, wherever the cache goes.
-export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
-export HF_HOME=/cache
-export HF_HUB_CACHE=$HF_HOME/hub
-
 # If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
 if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
     source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
@@ -64,6 +57,13 @@ elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
     echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_RUN_DIR/code" >&2
     exit 1
 fi
+
+cd /project
+
+# The stored login stays where it is, wherever the cache goes.
+export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
+export HF_HOME=/cache
+export HF_HUB_CACHE=$HF_HOME/hub
 
 # The agent lets `clusterq top` look inside the job, which goes on without it.
 [[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_agent ]] ||

@@ -64,14 +64,6 @@ if [[ ${SLURM_GPUS_PER_NODE:-} && $clusterq_request =~ TresPerNode=[^[:space:]]*
     [[ $SLURM_GPUS_PER_NODE != ?(*:)0 ]] || unset SLURM_GPUS_PER_NODE
 fi
 
-cd /project
-
-export PYTHONUNBUFFERED=1
-# The stored login stays where it is, wherever the cache goes.
-export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
-export HF_HOME=/cache
-export HF_HUB_CACHE=$HF_HOME/hub
-
 # If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
 if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
     source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
@@ -79,6 +71,14 @@ elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
     echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_RUN_DIR/code" >&2
     exit 1
 fi
+
+cd /project
+
+export PYTHONUNBUFFERED=1
+# The stored login stays where it is, wherever the cache goes.
+export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
+export HF_HOME=/cache
+export HF_HUB_CACHE=$HF_HOME/hub
 
 # The agent lets `clusterq top` look inside the job, which goes on without it.
 [[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_agent ]] ||
@@ -138,8 +138,9 @@ srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER
     # One agent on each node samples the job. It ends with the last task of the node.
     ((SLURM_LOCALID > 0)) ||
         (set -m; python3 -I -S -B "$CLUSTERQ_RUN_DIR/payload/clusterq_agent" "$CLUSTERQ_RUN_DIR" $$ &) < /dev/null &> /dev/null || true
-    # Its hook reports the stacks of Python programs.
-    export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload/clusterq_agent/hook${PYTHONPATH:+:$PYTHONPATH}
+    # Its hook reports the stacks of Python programs, unless a script of the job needs PYTHONPATH to stay empty.
+    [[ ! ${PYTHONPATH-} && -e $CLUSTERQ_RUN_DIR/own-python-path ]] ||
+        export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload/clusterq_agent/hook${PYTHONPATH:+:$PYTHONPATH}
     export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
     export NODE_RANK=$SLURM_NODEID LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
     echo "clusterq: rank $RANK on $SLURMD_NODENAME"

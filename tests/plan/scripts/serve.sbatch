@@ -114,8 +114,9 @@ srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER
     # One agent on each node samples the job. It ends with the last task of the node.
     ((SLURM_LOCALID > 0)) ||
         (set -m; python3 -I -S -B "$CLUSTERQ_RUN_DIR/payload/clusterq_agent" "$CLUSTERQ_RUN_DIR" $$ &) < /dev/null &> /dev/null || true
-    # Its hook reports the stacks of Python programs.
-    export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload/clusterq_agent/hook${PYTHONPATH:+:$PYTHONPATH}
+    # Its hook reports the stacks of Python programs, unless a script of the job needs PYTHONPATH to stay empty.
+    [[ ! ${PYTHONPATH-} && -e $CLUSTERQ_RUN_DIR/own-python-path ]] ||
+        export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload/clusterq_agent/hook${PYTHONPATH:+:$PYTHONPATH}
     export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
     export NODE_RANK=$SLURM_NODEID LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
     echo "clusterq: rank $RANK on $SLURMD_NODENAME"

@@ -93,15 +93,6 @@ export CLUSTERQ_BATCH_NODE=$SLURMD_NODENAME CLUSTERQ_BATCH_PID=$$
 export CLUSTERQ_WARNED_FILE=$CLUSTERQ_RUN_DIR/ranks/warned-$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}
 mkdir -p "$CLUSTERQ_RUN_DIR/ranks"
 
-cd /project
-
-export PYTHONUNBUFFERED=1
-export PATH=/opt/solver/bin:"$PATH"
-# The stored login stays where it is, wherever the cache goes.
-export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
-export HF_HOME=/cache
-export HF_HUB_CACHE=$HF_HOME/hub
-
 # If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
 if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
     source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
@@ -111,6 +102,15 @@ elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
 fi
 # The set-up may write files that the program reads.
 export CLUSTERQ_CODE_SHELL=1
+
+cd /project
+
+export PYTHONUNBUFFERED=1
+export PATH=/opt/solver/bin:"$PATH"
+# The stored login stays where it is, wherever the cache goes.
+export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}/token}
+export HF_HOME=/cache
+export HF_HUB_CACHE=$HF_HOME/hub
 
 # Set-up from the plan.
 set +u
@@ -150,8 +150,9 @@ srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER
     # One agent on each node samples the job. It ends with the last task of the node.
     ((SLURM_LOCALID > 0)) ||
         (set -m; python3 -I -S -B "$CLUSTERQ_RUN_DIR/payload/clusterq_agent" "$CLUSTERQ_RUN_DIR" $$ &) < /dev/null &> /dev/null || true
-    # Its hook reports the stacks of Python programs.
-    export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload/clusterq_agent/hook${PYTHONPATH:+:$PYTHONPATH}
+    # Its hook reports the stacks of Python programs, unless a script of the job needs PYTHONPATH to stay empty.
+    [[ ! ${PYTHONPATH-} && -e $CLUSTERQ_RUN_DIR/own-python-path ]] ||
+        export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload/clusterq_agent/hook${PYTHONPATH:+:$PYTHONPATH}
     export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
     export NODE_RANK=$SLURM_NODEID LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
     echo "clusterq: rank $RANK on $SLURMD_NODENAME"

@@ -65,6 +65,14 @@ if [[ ${SLURM_GPUS_PER_NODE:-} && $clusterq_request =~ TresPerNode=[^[:space:]]*
     [[ $SLURM_GPUS_PER_NODE != ?(*:)0 ]] || unset SLURM_GPUS_PER_NODE
 fi
 
+# If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
+if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
+    source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
+elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
+    echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_RUN_DIR/code" >&2
+    exit 1
+fi
+
 cd /project
 
 # Activation scripts are not written for strict mode.
@@ -94,14 +102,6 @@ export HF_HUB_CACHE=$HF_HOME/hub
 export MAX_PIXELS=401408
 export VIDEO_MAX_PIXELS=50176
 export ENABLE_AUDIO_OUTPUT=0
-
-# If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
-if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
-    source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
-elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
-    echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_RUN_DIR/code" >&2
-    exit 1
-fi
 
 # The agent lets `clusterq top` look inside the job, which goes on without it.
 [[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_agent ]] ||
@@ -140,8 +140,9 @@ srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER
     # One agent on each node samples the job. It ends with the last task of the node.
     ((SLURM_LOCALID > 0)) ||
         (set -m; python3 -I -S -B "$CLUSTERQ_RUN_DIR/payload/clusterq_agent" "$CLUSTERQ_RUN_DIR" $$ &) < /dev/null &> /dev/null || true
-    # Its hook reports the stacks of Python programs.
-    export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload/clusterq_agent/hook${PYTHONPATH:+:$PYTHONPATH}
+    # Its hook reports the stacks of Python programs, unless a script of the job needs PYTHONPATH to stay empty.
+    [[ ! ${PYTHONPATH-} && -e $CLUSTERQ_RUN_DIR/own-python-path ]] ||
+        export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload/clusterq_agent/hook${PYTHONPATH:+:$PYTHONPATH}
     ranks=${SLURM_GPUS_ON_NODE:-4}
     echo "clusterq: ranks $((SLURM_NODEID * ranks))-$(((SLURM_NODEID + 1) * ranks - 1)) on $SLURMD_NODENAME"
     cpus=$(nproc)

@@ -12,7 +12,7 @@ from clusterq.slurm.commands import SlurmRefused
 
 _HOW_TO_CONNECT = ("SLURM_CLUSTERS", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET")
 _AGENT_FOLDERS = ("/clusterq_agent/hook", "/clusterq_agent/shell/bin")
-_FROZEN_CODE_FOLDER = "/code/.clusterq"
+_FROZEN_CODE_FOLDERS = ("/code/.clusterq", "/edited/bin")
 
 
 def isolated_environ() -> dict[str, str]:
@@ -25,7 +25,7 @@ def isolated_environ() -> dict[str, str]:
         environ["BASH_ENV"] = environ.get("CLUSTERQ_CODE_BASH_ENV", "")
     environ = {name: value for name, value in environ.items() if not name.startswith("CLUSTERQ_CODE")}
     # A chain of jobs that submit their successors would gather one such entry from each.
-    return _without_folders(environ, (*_AGENT_FOLDERS, _FROZEN_CODE_FOLDER))
+    return _without_folders(environ, (*_AGENT_FOLDERS, *_FROZEN_CODE_FOLDERS))
 
 
 def without_agent(inherited: Mapping[str, str]) -> dict[str, str]:

@@ -14,8 +14,9 @@ _START_IN_TASK = f"""\
 # One agent on each node samples the job. It ends with the last task of the node.
 ((SLURM_LOCALID > 0)) ||
     (set -m; python3 -I -S -B "{AGENT_COPY}" "{RUN_DIR}" $$ &) < /dev/null &> /dev/null || true
-# Its hook reports the stacks of Python programs.
-export PYTHONPATH={AGENT_COPY}/hook${{PYTHONPATH:+:$PYTHONPATH}}"""
+# Its hook reports the stacks of Python programs, unless a script of the job needs PYTHONPATH to stay empty.
+[[ ! ${{PYTHONPATH-}} && -e {RUN_DIR}/{run_files.OWN_PYTHON_PATH} ]] ||
+    export PYTHONPATH={AGENT_COPY}/hook${{PYTHONPATH:+:$PYTHONPATH}}"""
 
 
 def in_batch_shell(plan: Plan) -> str:

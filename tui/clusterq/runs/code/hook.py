@@ -1,17 +1,22 @@
 """Putting beside a copy all that makes a job read from it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from clusterq.runs.code import folders
 from clusterq.runs.code.copying import Entry
 from clusterq.runs.code.in_job.clusterq_frozen import edits, index
 from clusterq.runs.code.kinds import SHELL_SUFFIXES
-from clusterq.runs.code.request import CodeRequest, is_shell_script
+from clusterq.runs.code.request import REDIRECTED, CodeRequest, is_shell_script
 from clusterq.runs.code.shell_edits import shell_edits
 from clusterq.runs.code.trees import Tree
 from clusterq_ptq.spec import run_files
 
 _SOURCE = Path(__file__).parent / "in_job"
+_CODE = (index.CODE, index.UNTRACKED_CODE)
+_MOST_MARKS = 5_000
 
 
 def install_hook(
@@ -21,30 +26,54 @@ def install_hook(
     for path in _SOURCE.rglob("*"):
         if path.suffix in (".py", ".sh") and path != _SOURCE / "__init__.py":
             _write(tools / path.relative_to(_SOURCE), path.read_bytes())
+    (tools / "reader.sh").chmod(0o700)
 
-    listing, roots = [], []
-    edits_files, programs = request.edits_files, set(request.programs)
-    runs_scripts = request.runs_shell_scripts
+    listing, roots, restored = [], [], []
     for name, tree in trees.items():
         root = _as_the_job_knows_it(tree.root, request.spellings)
         roots += [name, root]
-        listing += [index.TREE + name, index.ROOT + root]
-        for entry in entries[name]:
-            kind = entry.kind
-            if kind in (index.CODE, index.UNTRACKED_CODE):
-                is_written = edits_files or request.named.get(entry.source) == "--output"
-                is_plain_module = not tree.repositories and entry.path.endswith(".py")
-                if is_written:
-                    kind = index.UNTRACKED_CODE
-                elif is_plain_module:
-                    kind = index.CODE
-                if runs_scripts and (entry.source in programs or entry.path.endswith(SHELL_SUFFIXES)):
-                    _prepare_shell_script(tools / index.SCRIPTS / kind / name, entry, root)
-            if kind:
-                listing.append(kind + entry.path)
-    _write(tools / index.ROOTS, os.fsencode("".join(f"{item}\0" for item in roots)))
-    _write(tools / index.FILE, os.fsencode("\0".join([*listing, index.END])))
+        restored += folders.restoring_fields(tree, root, entries[name], request.workdirs)
+        listing += [index.TREE + name, index.ROOT + root, *folders.closing_fields(tree, entries[name])]
+        for entry, kind in _with_kinds(entries[name], tree, request):
+            listing.append(kind + entry.path)
+            is_script = entry.path.endswith(SHELL_SUFFIXES) or entry.source in request.programs
+            if is_script and kind in _CODE and request.runs_shell_scripts:
+                _prepare_shell_script(tools / index.SCRIPTS / kind / name, entry, root)
+        for file, option in request.named.items():
+            if option == REDIRECTED and file.startswith(f"{tree.root}/"):
+                listing.append(index.OUTPUT + file.removeprefix(f"{tree.root}/"))
+    _write(tools / index.ROOTS, _joined(roots))
+    _write(tools / index.FOLDERS, _joined(restored))
+    _write(tools / index.FILE, _joined(listing) + f"{index.END}{len(listing)}".encode())
     store_edits(run_dir, request)
+    _prune_marks(run_dir.parent / f"{run_files.WRITTEN_MARKS}-{os.getuid()}")
+
+
+def _with_kinds(entries: list[Entry], tree: Tree, request: CodeRequest) -> Iterator[tuple[Entry, str]]:
+    """Yield the files that the job reads from the copy. Code counts as untracked if the job's shell may write it."""
+    edits_files = request.edits_files
+    for entry in entries:
+        if entry.kind in _CODE and (edits_files or request.named.get(entry.source) == REDIRECTED):
+            yield entry, index.UNTRACKED_CODE
+        elif entry.kind in _CODE and not tree.repositories and entry.path.endswith(".py"):
+            yield entry, index.CODE
+        elif entry.kind:
+            yield entry, entry.kind
+
+
+def _joined(fields: list[str]) -> bytes:
+    return os.fsencode("".join(f"{field}\0" for field in fields))
+
+
+def _prune_marks(folder: Path) -> None:
+    """Drop the older half of the marks that jobs have left, once there are too many."""
+    # Another submit may be at it too.
+    with suppress(OSError):
+        marks = list(folder.iterdir())
+        if len(marks) > _MOST_MARKS:
+            marks.sort(key=lambda mark: mark.stat().st_mtime)
+            for mark in marks[: -_MOST_MARKS // 2]:
+                mark.unlink()
 
 
 def _prepare_shell_script(folder: Path, entry: Entry, root: str) -> None:

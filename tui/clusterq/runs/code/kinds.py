@@ -125,4 +125,6 @@ def kind_of(path: str, *, is_tracked: bool, option: str | None, is_program: bool
         return None
     if option is not None:
         return index.INPUT if is_tracked else index.UNTRACKED_INPUT
-    return None if output_folder_of(path) else index.RESOURCE
+    if output_folder_of(path):
+        return None
+    return index.DATA if is_tracked else index.UNTRACKED_DATA

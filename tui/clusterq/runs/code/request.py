@@ -15,6 +15,8 @@ from clusterq.plan.program import with_interpreter
 from clusterq.plan.recipe_file import imports_of
 from clusterq.runs.code import kinds
 
+# The option under which a file counts as named if a shell sends output to it.
+REDIRECTED = "--output"
 _SHELL_WORD = re.compile(r""">+|[^\s"'`;|&()<>]+""")
 _COMMENT = re.compile(r"(?m)(^|\s)#.*")
 _MOST_SHELL_BYTES = 256 * 1024
@@ -25,6 +27,9 @@ _CHOOSES_VERSION = re.compile(
     r"\bgit(?: +-[Cc] +\S+)* +(checkout|switch|pull|reset|restore|stash|apply|merge|rebase|cherry-pick|am)\b"
 )
 _EDITS_IN_PLACE = re.compile(r"\b(sed|perl) [^\n|;]*(-[a-zA-Z]*i\b|--in-place)|\bpatch +[-<]")
+# `${PYTHONPATH:+:$PYTHONPATH}` gives a sound path whether or not a hook is in the variable.
+_EXTENDS_PYTHON_PATH = re.compile(r"\$\{PYTHONPATH:?\+:?\$\{?PYTHONPATH\}?:?\}")
+_READS_PYTHON_PATH = re.compile(r"\$\{?PYTHONPATH\b|-v +PYTHONPATH\b")
 # Folders of the system and of installed packages. What lies there is no code of the user's.
 _INSTALLED = re.compile(r"/(usr|bin|sbin|lib|lib64|etc|proc|sys|dev)/|.*/(site|dist)-packages/")
 
@@ -64,6 +69,11 @@ class CodeRequest:
     @property
     def edits_files(self) -> bool:
         return bool(_EDITS_IN_PLACE.search(self.shell))
+
+    @property
+    def minds_empty_python_path(self) -> bool:
+        """Tell whether the shell would do otherwise with a hook in PYTHONPATH than with nothing."""
+        return bool(_READS_PYTHON_PATH.search(_EXTENDS_PYTHON_PATH.sub("", self.shell)))
 
     def add_plan(self, plan: Plan) -> None:
         runtime, workdir = plan.runtime, plan.launch.workdir or os.getcwd()
@@ -130,7 +140,7 @@ class CodeRequest:
                 workdir = folder
                 self.add_place(workdir, "", None)
             elif before.startswith(">") or before == "tee":
-                self._add_word(word, "--output", workdir, is_first=False)
+                self._add_word(word, REDIRECTED, workdir, is_first=False)
             else:
                 self._add_word(word, before, workdir, is_first=word.startswith("./"))
             before = word

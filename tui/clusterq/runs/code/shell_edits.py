@@ -1,6 +1,6 @@
 """Works out how a job's shell text has to change, so that it does what it would do without the hooks.
 
-- A file that it sources comes from the copy.
+- A file that it sources, or reads by `<`, comes from the copy.
 - It reads its own PYTHONPATH, without the hooks, and whatever it sets gets them back in front.
 - In a frozen script, BASH_SOURCE names the original.
 
@@ -21,10 +21,12 @@ from clusterq.sbatch.shell.syntax import Code, syntax_error
 _TOOLS = "$CLUSTERQ_CODE/.clusterq"
 # In a subshell, this takes the hooks out of PYTHONPATH and puts them into $clusterq_hooks.
 _SPLIT = f'{{ set +x; }} 2> /dev/null; . "{_TOOLS}/split-path.sh"'
-_OF_INTEREST = re.compile(r"PYTHONPATH|BASH_SOURCE|(^|[\s;&|({])(source|\.)\s", re.MULTILINE)
+_OF_INTEREST = re.compile(r"PYTHONPATH|BASH_SOURCE|<|(^|[\s;&|({])(source|\.)\s", re.MULTILINE)
 _ENVIRONMENT_SCRIPT = re.compile(r"(^|/)activate|conda\.sh|^[\"']?/etc/|bashrc|profile")
 _ASSIGNMENT = re.compile(r"""(?<![^\s;(&|,="'])PYTHONPATH=""")
 _NO_VALUE = re.compile(r"""(""|'')?(\s|;|$)""")
+# One line of names, variables and quotes that is no device, pattern or process substitution.
+_PLAIN_FILE = re.compile(r"""(?!["']?/dev/|.*PYTHONPATH)([\w./~$@%+,:=-]|\$\{\w+\}|"[^"\n\\]*"|'[^'\n]*')+""")
 _TEXT_ONLY = ("comment", "raw_string", "ansi_c_string", "heredoc_body")
 
 
@@ -38,6 +40,7 @@ def shell_edits(text: str, original: str = "") -> list[Edit]:
         return _bash_source_edits(text, original, None)
     own_name = _bash_source_edits(text, original, code)
     edits = [*own_name, *_source_edits(code), *_python_path_edits(code)]
+    edits += _input_edits(code, edits)
     # Bash has the last word on whether the grammar read the text rightly.
     if edits != own_name and syntax_error(edited(text, edits)):
         return own_name
@@ -80,15 +83,34 @@ def _source_edits(code: Code) -> Iterator[Edit]:
         file = node.child_by_field_name("argument")
         if not file or file.type == "process_substitution" or node.has_error:
             continue
-        # The grammar ends a word at a backquote.
-        is_whole = code.source.text[file.end_byte : file.end_byte + 1] in " \t\n;&|)"
-        if (
-            is_whole
-            and not code.text(file).startswith("-")
-            and not _ENVIRONMENT_SCRIPT.search(code.text(file))
-        ):
+        word = code.text(file)
+        if _is_whole_word(code, file) and not word.startswith("-") and not _ENVIRONMENT_SCRIPT.search(word):
             yield file.start_byte, file.start_byte, f'"$(bash -p "{_TOOLS}/find-script.sh" '
             yield file.end_byte, file.end_byte, ')"'
+
+
+def _input_edits(code: Code, others: list[Edit]) -> list[Edit]:
+    """Return the edits of each `< FILE`. It costs nothing in a job whose files have not changed."""
+    edits = []
+    for node in code.nodes():
+        file = node.child_by_field_name("destination") if node.type == "file_redirect" else None
+        if not file or node.has_error or not any(child.type == "<" for child in node.children):
+            continue
+        start, end = file.start_byte, file.end_byte
+        word = code.source.text[start:end]
+        if not _PLAIN_FILE.fullmatch(word) or not _is_whole_word(code, file):
+            continue
+        # The word stands twice, so it has to take along the edits that it has.
+        inner = [(first - start, last - start, new) for first, last, new in others if start <= first < end]
+        found = f'"$(bash -p "{_TOOLS}/find-input.sh" {edited(word, inner)})"'
+        edits.append((start, start, "${CLUSTERQ_CODE_EDITED-"))
+        edits.append((end, end, f"}}${{CLUSTERQ_CODE_EDITED+{found}}}"))
+    return edits
+
+
+def _is_whole_word(code: Code, node: Node) -> bool:
+    # The grammar ends a word at a backquote.
+    return code.source.text[node.end_byte : node.end_byte + 1] in " \t\n;&|)"
 
 
 def _python_path_edits(code: Code) -> Iterator[Edit]:

@@ -126,6 +126,8 @@ def _outputs_of(drafts: Sequence[Draft], workdirs: list[str]) -> set[str]:
 def _link_copy(first_run_dir: Path, run_dir: Path) -> None:
     if (first_run_dir / run_files.CODE).exists():
         (run_dir / run_files.CODE).symlink_to(first_run_dir / run_files.CODE)
+    if (first_run_dir / run_files.OWN_PYTHON_PATH).exists():
+        (run_dir / run_files.OWN_PYTHON_PATH).touch()
 
 
 def _with_packages(record: CodeRecord, environment: Path | None) -> CodeRecord:
@@ -147,6 +149,10 @@ def _take(run_dir: Path, request: CodeRequest, freezes: bool) -> CodeRecord:
         notes.append(
             f"The code is not frozen, since the job chooses its own with `{request.version_command}`."
         )
+
+    if not copies and request.minds_empty_python_path:
+        # Only a frozen script can be made to look past the hooks. This file keeps them out of an empty PYTHONPATH.
+        (run_dir / run_files.OWN_PYTHON_PATH).touch()
 
     names = _names_for(trees)
     if freezes:

@@ -17,7 +17,7 @@ _MOST_UNTRACKED = 20_000
 _MOST_SKIPPED = 100
 # Outside git nothing says where a project ends, so the search is bounded.
 _MOST_FOLDERS = 2_000
-_MOST_ENTRIES = 20_000
+MOST_ENTRIES = 20_000
 _MOST_ENTRIES_IN_ALL = 200_000
 _SOURCE_FOLDERS = ("src", "lib", "python")
 _PROJECT_MARKS = frozenset([".git", "pyproject.toml", "setup.py", "pyvenv.cfg", "conda-meta", run_files.RUN])
@@ -149,7 +149,7 @@ class _Finder:
         skipped, waiting, count, code_count = {}, [folder], 0, 0
         while waiting:
             inner = waiting.pop()
-            entries = _entries(top + inner)
+            entries = entries_in(top + inner)
             names = {entry.name for entry in entries}
             if top + inner == f"{self._runs_dir}/" or {run_files.RUN, run_files.SCRIPT} <= names:
                 skipped[inner] = ""
@@ -181,7 +181,7 @@ class _Finder:
         is_common = root in ("/", os.path.realpath(os.path.expanduser("~")), tempfile.gettempdir())
         found, waiting, count = [], [""], 0
         for inner in islice(waiting, _MOST_FOLDERS):
-            entries = _entries(f"{root}/{inner}")
+            entries = entries_in(f"{root}/{inner}")
             names = {entry.name for entry in entries}
             count += len(names)
             if count > _MOST_ENTRIES_IN_ALL:
@@ -218,7 +218,7 @@ def _holds_modules(folder: str, names: set[str], only_packages: bool) -> bool:
     )
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def entries_in(folder: str) -> list[os.DirEntry[str]]:
     with suppress(OSError), os.scandir(folder) as entries:
-        return list(islice(entries, _MOST_ENTRIES))
+        return list(islice(entries, MOST_ENTRIES))
     return []

@@ -12,11 +12,12 @@
 
     # The batch shell of a script that was submitted unchanged. A site's sbatch may be a shell script too.
     if [[ ${CLUSTERQ_CODE_JOB-} == waiting && $(cat "/proc/$PPID/comm") == slurmstepd ]]; then
-        source "$CLUSTERQ_CODE/.clusterq/begin.sh"
+        source "$CLUSTERQ_CODE/.clusterq/begin.sh" 2>&3
         source "$CLUSTERQ_CODE/.clusterq/enter.sh"
-        export CLUSTERQ_CODE_SHELL=1
         # The script may hold a secret, so a prepared version of it is handed on without a name.
-        clusterq_text=$(python3 -I -S "$CLUSTERQ_CODE/.clusterq/ask.py" script "$0") || clusterq_text=
+        clusterq_text=$(! command -v python3 > /dev/null ||
+            python3 -I -S "$CLUSTERQ_CODE/.clusterq/ask.py" script "$0" 2>&3) || (($? != 3)) || exit 1
+        source "$CLUSTERQ_CODE/.clusterq/shell.sh"
         if [[ $clusterq_text ]]; then
             exec {clusterq_descriptor}<<< "$clusterq_text"
             clusterq_script=/dev/fd/$clusterq_descriptor
@@ -25,7 +26,7 @@
     clusterq_switches=(-"${-//[^aefuvxCET]/}B")
     [[ ! -o pipefail ]] || clusterq_switches+=(-o pipefail)
     [[ $clusterq_script ]]
-} 2> /dev/null &&
+} 3>&2 2> /dev/null &&
     exec "$BASH" "${clusterq_switches[@]}" -c \
         '{ clusterq_main=${0##*/} clusterq_text=$(< "$1"); shift; } 2> /dev/null; eval "$clusterq_text"' \
         "$0" "$clusterq_script" "$@"

@@ -1,8 +1,25 @@
 # shellcheck shell=bash
-# Sourced by the batch shell. It notes when this attempt began: what changes later, the job may have written.
+# Sourced by the batch shell, before it enters the working folder.
 export CLUSTERQ_CODE=${BASH_SOURCE[0]%/.clusterq/*} CLUSTERQ_CODE_JOB=$SLURM_JOB_ID
+# A job that was submitted from another has inherited these.
+unset CLUSTERQ_CODE_SHELL CLUSTERQ_CODE_EDITED
+
+# Folders that went while the job waited come back empty, so that it can enter them and put its outputs there.
+# A tree's top is listed with the inode of the folder that held it. If that differs, this node has another disk there.
+while IFS= read -r -d '' clusterq_inode && IFS= read -r -d '' clusterq_folder; do
+    [[ ! -e $clusterq_folder ]] || continue
+    if [[ ! $clusterq_inode ]]; then
+        mkdir "$clusterq_folder" 2> /dev/null || true
+    elif [[ $(stat -L -c %i "${clusterq_folder%/*}/" 2> /dev/null) == "$clusterq_inode" ]]; then
+        mkdir -m 700 "$clusterq_folder" 2> /dev/null || true
+        echo "clusterq: $clusterq_folder is gone; the job runs its frozen code in a new folder of that name" >&2
+    fi
+done < "$CLUSTERQ_CODE/.clusterq/folders"
+
+# What changes after this moment, the job may have written.
 clusterq_stamp=${CLUSTERQ_CODE%/*}/started/$SLURM_JOB_ID
-{
-    mkdir -p "${clusterq_stamp%/*}" && : > "$clusterq_stamp.${SLURM_RESTART_COUNT:-0}"
-    [[ -e $clusterq_stamp.first ]] || : > "$clusterq_stamp.first"
-} 2> /dev/null || true
+if ! mkdir -p "${clusterq_stamp%/*}" || ! touch "$clusterq_stamp.${SLURM_RESTART_COUNT:-0}" ||
+    ! { [[ -e $clusterq_stamp.first ]] || touch "$clusterq_stamp.first"; }; then
+    echo "clusterq: error: the job cannot write to its run directory, which its frozen code needs" >&2
+    exit 1
+fi

@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC1091,SC2016
 # Sourced by the shell that starts the user's programs. From here on, Python and Bash read the frozen code.
 export CLUSTERQ_CODE=${BASH_SOURCE[0]%/.clusterq/*} CLUSTERQ_CODE_JOB=$SLURM_JOB_ID
-export PYTHONPATH=$CLUSTERQ_CODE/.clusterq${PYTHONPATH:+:$PYTHONPATH}
+[[ -e ${CLUSTERQ_CODE%/*}/own-python-path ]] || export PYTHONPATH=$CLUSTERQ_CODE/.clusterq${PYTHONPATH:+:$PYTHONPATH}
 if [[ ${BASH_ENV-} == *CLUSTERQ_* ]]; then
     unset BASH_ENV
     [[ ! ${CLUSTERQ_CODE_BASH_ENV-} ]] || export BASH_ENV=$CLUSTERQ_CODE_BASH_ENV

@@ -17,4 +17,5 @@ while IFS= read -r -d '' name && IFS= read -r -d '' root; do
         exit
     fi
 done < "$tools/roots"
-printf '%s' "$1"
+[[ -e ${CLUSTERQ_CODE%/*}/edited/names/${1##*/} ]] || { printf '%s' "$1" && exit; }
+exec python3 -I -S "$tools/ask.py" input "$1"

@@ -25,7 +25,7 @@ def _start() -> None:
             __import__("clusterq_frozen.start").start.start(os.environ["CLUSTERQ_CODE"])
         except Exception as error:
             # Python would print a line and go on, with whatever the files hold today.
-            sys.stderr.write(f"clusterq: error: cannot read the job's frozen code: {error!r}\n")
+            sys.stderr.write(f"clusterq: error: cannot read the job's frozen code: {error}\n")
             sys.stderr.flush()
             os._exit(1)
     sys.path[:] = [entry for entry in sys.path if not entry.endswith("/.clusterq")]

@@ -6,14 +6,17 @@ import shutil
 import sys
 
 from . import edits, index
-from .files import FrozenFiles, is_there
-from .other_programs import changed_arguments, run_with_frozen_arguments
+from .files import FrozenFiles
+from .other_programs import changed_arguments, prepare_for_shell, run_with_frozen_arguments
+from .places import is_there
 
 _PYTHON = re.compile(r"python[\d.]*")
 # With these, Python reads no sitecustomize from PYTHONPATH.
 _ISOLATING = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
 _SHELL_TEXT_SWITCH = re.compile(r"-[a-z]*c")
 _BODY_START = "\nset +euo pipefail\n"
+# The shell stops the job at this status. Any other means that there is no usable python3 to ask.
+_FAILED = 3
 
 
 def _interpreter_of(files: FrozenFiles, program: str) -> "list[str]":
@@ -48,9 +51,9 @@ def _prepared_script(code: str, files: FrozenFiles, path: str) -> "str | None":
     return None
 
 
-def _prepared_text(code: str, files: FrozenFiles, text: str) -> str:
-    has_changed_scripts = any(files.changed_at(path) for path in files.paths(".sh", ".bash"))
-    return edits.prepared(f"{code}/.clusterq", text, has_changed_scripts)
+def _prepared_text(code: str, text: str) -> str:
+    has_changed_files = is_there(f"{os.path.dirname(code)}/{index.EDITED}/names")
+    return edits.prepared(f"{code}/.clusterq", text, has_changed_files)
 
 
 def _with_frozen_shell(code: str, files: FrozenFiles, words: "list[str]") -> "list[str]":
@@ -58,7 +61,7 @@ def _with_frozen_shell(code: str, files: FrozenFiles, words: "list[str]") -> "li
     for position, word in enumerate(words[1:], 1):
         before, after = words[:position], words[position + 1 :]
         if _SHELL_TEXT_SWITCH.fullmatch(before[-1]):
-            return [*before, _prepared_text(code, files, word) or word, *after]
+            return [*before, _prepared_text(code, word) or word, *after]
         if not word.startswith("-"):
             script = _prepared_script(code, files, word)
             if os.path.basename(words[0]) == "bash" or not script:
@@ -85,11 +88,13 @@ def frozen_command(code: str, words: "list[str]") -> "tuple[list[str], bool]":
     if os.path.basename(words[0]) == "env":
         hook = f"PYTHONPATH={code}/.clusterq:"
         words = [re.sub(r"^PYTHONPATH=(?=.)", lambda _: hook, word) for word in words]
-    if os.path.basename(words[0]) in ("bash", "sh", "dash"):
-        words = _with_frozen_shell(code, files, words)
-    elif _has_hooked_python(interpreter + words):
+    is_shell = os.path.basename(words[0]) in ("bash", "sh", "dash")
+    if not is_shell and _has_hooked_python(interpreter + words):
         return words, False
     os.environ["CLUSTERQ_CODE_SHELL"] = "1"
+    prepare_for_shell(code, files)
+    if is_shell:
+        words = _with_frozen_shell(code, files, words)
     if changed_arguments(files, words):
         words = [sys.executable, "-I", "-S", f"{code}/.clusterq/ask.py", "run", *words]
     return words, True
@@ -99,18 +104,27 @@ def frozen_batch_text(code: str, script: str, is_body: bool) -> str:
     """Return the text to run in place of a batch script or its body, or nothing if it will do as it is."""
     with open(script, "rb") as file:
         text = os.fsdecode(file.read())
-    prepared = _prepared_text(code, FrozenFiles(code), text.partition(_BODY_START)[2] if is_body else text)
+    prepare_for_shell(code, FrozenFiles(code))
+    prepared = _prepared_text(code, text.partition(_BODY_START)[2] if is_body else text)
     return _BODY_START + prepared if is_body and prepared else prepared
 
 
 def main(question: str, *arguments: str) -> int:
     code = os.environ["CLUSTERQ_CODE"]
-    if question == "run":
-        return run_with_frozen_arguments(code, list(arguments))
+    try:
+        if question == "run":
+            return run_with_frozen_arguments(code, list(arguments))
+        sys.stdout.buffer.write(os.fsencode(_answer(code, question, arguments)))
+    except (OSError, ValueError, RuntimeError) as error:
+        sys.stderr.write(f"clusterq: error: cannot read the job's frozen code: {error}\n")
+        return _FAILED
+    return 0
+
+
+def _answer(code: str, question: str, arguments: "tuple[str, ...]") -> str:
+    if question == "input":
+        return FrozenFiles(code).changed_at(arguments[0]) or arguments[0]
     if question == "command":
         words, has_shell = frozen_command(code, list(arguments))
-        answer = "".join(f"{field}\0" for field in ["shell" if has_shell else "python", *words])
-    else:
-        answer = frozen_batch_text(code, arguments[0], question == "body")
-    sys.stdout.buffer.write(os.fsencode(answer))
-    return 0
+        return "".join(f"{field}\0" for field in ["shell" if has_shell else "python", *words])
+    return frozen_batch_text(code, arguments[0], question == "body")

@@ -26,15 +26,15 @@ def path_for(tools: str, text: str) -> str:
 
 
 def as_stored(edits: List[Edit], is_needed: bool) -> bytes:
-    """`is_needed` is false for edits that matter only if a frozen script has changed."""
+    """`is_needed` is false for edits that matter only if a frozen file has changed."""
     return json.dumps({"is_needed": is_needed, "edits": edits}).encode()
 
 
-def prepared(tools: str, text: str, has_changed_scripts: bool) -> str:
+def prepared(tools: str, text: str, has_changed_files: bool) -> str:
     """Return the text as it is to run, or nothing if it will do as it is."""
     try:
         with open(path_for(tools, text), "rb") as file:
             stored = json.load(file)
     except FileNotFoundError:
         return ""
-    return edited(text, stored["edits"]) if stored["is_needed"] or has_changed_scripts else ""
+    return edited(text, stored["edits"]) if stored["is_needed"] or has_changed_files else ""

@@ -1,65 +1,88 @@
-"""Decides whether a job reads a file from the copy or in place.
+"""Decides whether a job reads a file from the copy or in place, and whether it finds one that was added since.
 
-The copy must never hide what a job wrote. So a frozen file that differs from the live one is read in place if
-some job's Python has written it since the submit, which leaves a mark, or if it changed while this job ran and
-may have been written where no mark is left: by a shell, or by compiled code.
+The copy must never hide what a job wrote. So the live file counts if some job's Python has written it, which
+leaves a mark, or if it may have been written where no mark is left: by a shell or by compiled code, in this job
+or in one that this job waited for.
 """
 
 import os
 import sys
 from _io import open
-from posix import stat
+from posix import listdir, stat
 
 from . import index
+from .marks import Marks
+from .places import is_there, real_path, real_place, suffix_of
 
 # File systems round their times, and their clocks differ a little.
 _CLOCK_SLACK = 2
-_MOST_OTHER_MARKS = 200
 _TEXT_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".jsonl", ".txt", ".csv")
+_DATA = (index.DATA, index.UNTRACKED_DATA)
+# A script runs again from its top, and so makes these again. What else it saves, it reads back later.
+_MADE_IN_EACH_ATTEMPT = (index.UNTRACKED_CODE, index.SETTINGS)
 
 
 class FrozenFiles:
     def __init__(self, code: str) -> None:
         self._run_dir = os.path.dirname(code)
-        self._marks = f"{os.path.dirname(self._run_dir)}/.written-{os.environ.get('SLURM_JOB_UID', '')}"
-        # By the real path of each original: its kind, and the tree's root and copy.
-        self._files: dict[str, tuple[str, str, str]] = {}
-        self._names: set[str] = set()
-        self._roots: dict[str, str] = {}
-        self._told: set[str] = set()
-        self._read_stale: set[str] = set()
-        self._marked: set[str] = set()
+        self._marks = Marks(os.path.dirname(self._run_dir))
+        # By the real path of each original: its kind, and the tree's root.
+        self._files: dict[str, tuple[str, str]] = {}
+        # The copy of each root.
+        self._copies: dict[str, str] = {}
+        # The last parts of those paths. By them, nearly every other path is passed over without a system call.
+        self.names: set[str] = set()
+        self._closed: set[str] = set()
+        self._present: set[str] = set()
+        self._outputs: list[str] = []
         self._read_index(code)
+        self.closed_suffixes = tuple({suffix_of(pattern) for pattern in self._closed})
+        self._marked_suffixes = _TEXT_SUFFIXES + self.closed_suffixes
+        self._root_prefixes = tuple(f"{root}/" for root in self._copies)
+        self._names_by_folder: dict[str, list[str]] = {}
+        # The version of each live file that was last found to be like its copy.
+        self._alike: dict[str, tuple[int, int, int]] = {}
+        self._told: set[str] = set()
+        self._unseen: set[str] = set()
 
     def _read_index(self, code: str) -> None:
         path = f"{code}/.clusterq/{index.FILE}"
         with open(path, "rb") as file:
             fields = os.fsdecode(file.read()).split("\0")
-        if fields.pop() != index.END:
-            raise ValueError(f"{path} is cut short")
+        # The last field counts the others.
+        if fields.pop() != f"{index.END}{len(fields)}" or not all(fields):
+            raise ValueError(f"{path} is damaged")
         self._taken = stat(path).st_mtime
+        self.surely_before_submit = self._taken - _CLOCK_SLACK
         root = copy = ""
         for field in fields:
             kind, text = field[0], field[1:]
             if kind == index.TREE:
                 copy = f"{code}/{text}"
             elif kind == index.ROOT:
-                root = os.path.realpath(text)
-                self._roots[root] = copy
+                root = real_path(text)
+                self._copies[root] = copy
+            elif kind == index.CLOSED:
+                self._closed.add(f"{root}/{text}")
+            elif kind == index.PRESENT:
+                self._present.add(f"{root}/{text}")
+            elif kind == index.OUTPUT:
+                self._outputs.append(f"{root}/{text}")
             else:
-                self._files[f"{root}/{text}"] = (kind, root, copy)
-                self._names.add(text.rpartition("/")[2])
+                self._files[f"{root}/{text}"] = (kind, root)
+                self.names.add(text.rpartition("/")[2])
 
     def __bool__(self) -> bool:
         return bool(self._files)
 
-    def paths(self, *suffixes: str) -> "list[str]":
-        return [path for path in self._files if path.endswith(suffixes)]
+    def changed_paths(self) -> "list[str]":
+        """Return the frozen files that differ from the live ones, whoever changed them."""
+        return [path for path in self._files if not self._is_alike(path)]
 
     def copy_of_folder(self, folder: str) -> "str | None":
-        """Return where the copy of a folder in one of the trees would be."""
-        real = os.path.realpath(folder)
-        for root, copy in self._roots.items():
+        """Return the copy of a folder, if it has one."""
+        real = real_path(folder)
+        for root, copy in self._copies.items():
             if f"{real}/".startswith(f"{root}/") and is_there(copy + real[len(root) :]):
                 return copy + real[len(root) :]
         return None
@@ -67,149 +90,193 @@ class FrozenFiles:
     def code_at(self, path: str) -> "str | None":
         """Return the copy from which a module or script is to be read, if there is one."""
         real = self._find(path)
-        if not real:
-            return None
-        copy = self._copy_of(real)
-        return copy if self._looks_alike(real, copy) or not self._is_output(real) else None
+        if real and (self._is_alike(real) or not self._is_output(real)):
+            return self._copy_of(real)
+        return None
 
     def changed_at(self, path: str) -> "str | None":
         """Return the copy if the job is to read that, and the live file would not do as well."""
         real = self._find(path)
-        if not real or (self._files[real][0] == index.RESOURCE and not os.path.isabs(path)):
+        if not real or self._is_alike(real) or self._is_output(real):
             return None
-        copy = self._copy_of(real)
-        if self._looks_alike(real, copy) or self._is_output(real) or _content(real) == _content(copy):
-            return None
-        return copy
+        return self._copy_of(real)
+
+    def hides(self, path: str) -> bool:
+        """Tell whether a file was put among the frozen ones while the job waited, and by no job."""
+        real = real_place(path)
+        if not self._is_closed(real) or not is_there(real) or _waited_for_another():
+            return False
+        if self._marks.has(real, self._taken) or self._marks.has_pattern(real, self._taken):
+            return False
+        if stat(real).st_ctime >= self._start_of("first"):
+            return False
+        self._unseen.add(real)
+        self._tell(real, f"{real} was added after the submit, so the job does not find it")
+        return True
+
+    def listing_changes(self, folder: str) -> "tuple[set[str], set[str]]":
+        """Return the names that a folder's listing is to lose, and those that it is to regain."""
+        real = real_path(folder)
+        if not f"{real}/".startswith(self._root_prefixes):
+            return set(), set()
+        added = set()
+        if is_there(real) and any(self._is_closed(f"{real}/*{suffix}") for suffix in self.closed_suffixes):
+            added = {name for name in listdir(real) if self.hides(f"{real}/{name}")}
+        missing = [name for name in self._frozen_names_in(real) if not is_there(f"{real}/{name}")]
+        return added, {name for name in missing if self.changed_at(f"{real}/{name}")}
 
     def note_read(self, path: str) -> None:
-        self._read_stale.add(_real_place(path))
+        self._unseen.add(real_place(path))
         self.tell_of(path)
 
     def tell_of(self, path: str) -> None:
-        """Say once that a file is read as it was submitted. For code, that goes without saying."""
-        real = _real_place(path)
-        is_first_rank = os.environ.get("RANK", "0") == "0"
-        if is_first_rank and real not in self._told and not real.endswith(".py"):
-            self._told.add(real)
-            _say(f"{path} has changed since the submit; the job reads it as it was submitted")
+        """Say that a file is read as it was submitted. For code, that goes without saying."""
+        if not path.endswith(".py"):
+            message = f"{path} has changed since the submit; the job reads it as it was submitted"
+            self._tell(real_place(path), message)
 
     def note_write(self, path: str) -> None:
         """Leave a mark before a file or folder is written, moved or removed, so that no job reads its old copy."""
         name = path.rstrip("/").rpartition("/")[2]
-        if name not in self._names and "." in name and not name.endswith(_TEXT_SUFFIXES):
+        if name not in self.names and "." in name and not name.endswith(self._marked_suffixes):
             return
-        real = self._find(path) or _real_place(path)
-        if real not in self._files:
-            # A job that was submitted later may have it in its copy.
-            is_inside = any(real.startswith(f"{root}/") for root in self._roots)
-            if not is_inside or real in self._marked or len(self._marked) >= _MOST_OTHER_MARKS:
-                return
-            if not is_there(real):
-                return
-        self._marked.add(real)
-        if real in self._read_stale:
-            self._read_stale.remove(real)
+        real = self._find(path) or real_place(path)
+        if not real.startswith(self._root_prefixes):
+            return
+        if real in self._unseen:
+            self._unseen.remove(real)
             self.keep(real)
-        if is_visitor():
-            return
-        try:
-            os.makedirs(self._marks, mode=0o700, exist_ok=True)
-            with open(self._mark_of(real), "wb") as mark:
-                mark.write(os.fsencode(real))
-        except OSError:
-            # This process at least knows.
-            pass
+        # A job that was submitted later may have any file that exists in its copy.
+        if real in self._files or self._is_closed(real) or is_there(real):
+            self._marks.leave(real, real in self._files)
+
+    def mark_outputs(self) -> None:
+        """Leave the marks that the job's shell will not."""
+        for real in self._outputs:
+            self._marks.leave(real, True)
 
     def keep(self, real: str) -> None:
         """Save an edit that the job never saw, and is about to overwrite."""
         content = _content(real)
-        if content is not None:
-            kept = f"{self._run_dir}/overwritten/{os.getpid()}-{os.path.basename(real)}"
-            os.makedirs(os.path.dirname(kept), exist_ok=True)
-            with open(kept, "wb") as file:
-                file.write(content)
-            _say(
-                f"the job overwrites {real}, which had changed since the submit; that version is kept as {kept}"
-            )
+        if content is None:
+            return
+        kept = f"{self._run_dir}/overwritten/{os.urandom(3).hex()}-{os.path.basename(real)}"
+        os.makedirs(os.path.dirname(kept), mode=0o700, exist_ok=True)
+        with open(kept, "wb") as file:
+            file.write(content)
+        _say(f"the job overwrites {real}, which had changed since the submit; that version is kept as {kept}")
+
+    def _tell(self, real: str, message: str) -> None:
+        if os.environ.get("RANK", "0") == "0" and real not in self._told:
+            self._told.add(real)
+            _say(message)
 
     def _find(self, path: str) -> "str | None":
-        # Most paths end here, without a system call.
-        if path.rpartition("/")[2] not in self._names:
+        if path.rpartition("/")[2] not in self.names:
             return None
-        real = _real_place(path)
+        real = real_place(path)
         if real not in self._files:
-            real = os.path.realpath(real)
+            real = real_path(real)
         return real if real in self._files else None
 
     def _copy_of(self, real: str) -> str:
-        _, root, copy = self._files[real]
-        return copy + real[len(root) :]
+        root = self._files[real][1]
+        return self._copies[root] + real[len(root) :]
 
-    def _looks_alike(self, real: str, copy: str) -> bool:
-        frozen = stat(copy)
+    def _frozen_names_in(self, folder: str) -> "list[str]":
+        if not self._names_by_folder:
+            by_folder: dict[str, list[str]] = {}
+            for path in self._files:
+                parent, _, name = path.rpartition("/")
+                by_folder.setdefault(parent, []).append(name)
+            self._names_by_folder = by_folder
+        return self._names_by_folder.get(folder, [])
+
+    def _is_closed(self, real: str) -> bool:
+        """Tell whether a path is new, and fits one of the index's patterns."""
+        suffix = suffix_of(real)
+        if suffix not in self.closed_suffixes or real in self._files or real in self._present:
+            return False
+        folder = os.path.dirname(real)
+        if f"{folder}/*{suffix}" in self._closed:
+            return True
+        while folder != "/" and f"{folder}/**{suffix}" not in self._closed:
+            if folder in self._present:
+                return False
+            folder = os.path.dirname(folder)
+        return folder != "/"
+
+    def _is_alike(self, real: str) -> bool:
         try:
             live = stat(real)
         except OSError:
             return False
-        is_older = live.st_ctime < self._taken - _CLOCK_SLACK
-        return is_older and (live.st_size, live.st_mtime) == (frozen.st_size, frozen.st_mtime)
+        version = (live.st_ino, live.st_size, live.st_ctime_ns)
+        if self._alike.get(real) == version:
+            return True
+        copy = self._copy_of(real)
+        try:
+            frozen = stat(copy)
+        except FileNotFoundError:
+            # No OSError, which a program would take for a missing file of its own.
+            raise RuntimeError(f"clusterq: the job's frozen code is gone from {copy}") from None
+        if live.st_size != frozen.st_size:
+            return False
+        is_untouched = live.st_ctime < self.surely_before_submit and live.st_mtime == frozen.st_mtime
+        if not is_untouched and _content(real) != _content(copy):
+            return False
+        self._alike[real] = version
+        return True
 
     def _is_output(self, real: str) -> bool:
         """Tell whether a job may have made this file what it is now."""
-        kind, root, _ = self._files[real]
-        if real in self._marked or self._is_marked(real, root, 0 if kind == index.RESOURCE else self._taken):
+        kind, root = self._files[real]
+        if self._is_marked(real, kind, root):
             return True
-        has_shell = "CLUSTERQ_CODE_SHELL" in os.environ
-        if kind == index.CODE or (not has_shell and (kind in (index.UNTRACKED_CODE, index.SETTINGS))):
+        if kind == index.CODE:
             return False
-        if not has_shell and not is_there(real):
-            return False
-        if kind in (index.UNTRACKED_INPUT, index.RESOURCE) and os.environ.get("SLURM_JOB_DEPENDENCY"):
+        if kind in (index.UNTRACKED_INPUT, index.UNTRACKED_DATA) and _waited_for_another():
             return True
-        # A script runs again from its top, and so makes its settings again. What it saves, it reads back later.
-        attempt = os.environ.get("SLURM_RESTART_COUNT", "0")
-        if kind not in (index.UNTRACKED_CODE, index.SETTINGS):
-            attempt = "first"
-        try:
-            started = stat(f"{self._run_dir}/started/{os.environ['CLUSTERQ_CODE_JOB']}.{attempt}").st_mtime
-        except OSError:
-            return True
-        return _changed_time(real) >= started
+        if not is_there(real):
+            return self._went_after_start(real, kind)
+        if kind in _MADE_IN_EACH_ATTEMPT:
+            attempt = os.environ.get("SLURM_RESTART_COUNT", "0")
+            return "CLUSTERQ_CODE_SHELL" in os.environ and stat(real).st_ctime >= self._start_of(attempt)
+        return stat(real).st_ctime >= self._start_of("first")
 
-    def _is_marked(self, real: str, root: str, since: float) -> bool:
+    def _went_after_start(self, real: str, kind: str) -> bool:
+        """Tell whether the job itself may have removed a file that is gone."""
+        if kind == index.UNTRACKED_DATA:
+            # It may be a flag or a cache, so any change of its folder counts.
+            while not is_there(real):
+                real = os.path.dirname(real)
+            return stat(real).st_ctime > self._start_of("first")
+        # A job's shell notes at its start what is missing already.
+        edited = f"{self._run_dir}/{index.EDITED}"
+        was_compared = is_there(f"{edited}/{os.environ['CLUSTERQ_CODE_JOB']}.compared")
+        return was_compared and not is_there(f"{edited}/names/{os.path.basename(real)}")
+
+    def _is_marked(self, real: str, kind: str, root: str) -> bool:
         """Look for a mark on the file, or on a folder that it was moved with."""
+        # Data that a job has ever written is an output, and that job may still hold it open.
+        if kind in _DATA and (self._marks.has(real, 0) or self._marks.has_pattern(real, self._taken)):
+            return True
         while real != root:
-            try:
-                if stat(self._mark_of(real)).st_mtime >= since:
-                    return True
-            except OSError:
-                pass
-            real, since = os.path.dirname(real), self._taken
+            if self._marks.has(real, self._taken):
+                return True
+            real = os.path.dirname(real)
         return False
 
-    def _mark_of(self, real: str) -> str:
-        # The remainder by a large prime: a hash that needs no import.
-        return f"{self._marks}/{int.from_bytes(os.fsencode(real), 'big') % (2**127 - 2721):032x}"
+    def _start_of(self, attempt: str) -> float:
+        stamp = f"{self._run_dir}/started/{os.environ['CLUSTERQ_CODE_JOB']}.{attempt}"
+        try:
+            return stat(stamp).st_mtime
+        except OSError as error:
+            raise RuntimeError(f"clusterq: cannot tell when the job started: {error}") from None
 
 
-def is_visitor() -> bool:
-    """Tell whether this process was started from `clusterq shell`, which must not change the job."""
-    return os.environ.get("CLUSTERQ_VISITS_JOB") == os.environ.get("SLURM_JOB_ID", "")
-
-
-def is_there(path: str) -> bool:
-    """Tell whether a path exists in fact. `os.path.exists` also finds a deleted file that the copy has."""
-    try:
-        stat(path)
-    except OSError:
-        return False
-    return True
-
-
-def _real_place(path: str) -> str:
-    folder, name = os.path.split(path.rstrip("/"))
-    return os.path.join(os.path.realpath(folder), name)
+def _waited_for_another() -> bool:
+    return bool(os.environ.get("SLURM_JOB_DEPENDENCY"))
 
 
 def _content(path: str) -> "bytes | None":
@@ -219,13 +286,6 @@ def _content(path: str) -> "bytes | None":
             return file.read(min(os.fstat(file.fileno()).st_size, 64 * 1024 * 1024))
     except OSError:
         return None
-
-
-def _changed_time(path: str) -> float:
-    """Return when a file last changed. One that is gone went no later than its folder last changed."""
-    while not is_there(path):
-        path = os.path.dirname(path)
-    return stat(path).st_ctime
 
 
 def _say(message: str) -> None:

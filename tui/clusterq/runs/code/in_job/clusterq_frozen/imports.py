@@ -4,7 +4,7 @@ import os
 import sys
 from _io import open
 
-from .files import FrozenFiles, is_there
+from .files import FrozenFiles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _read_modules_from_the_copy(files: FrozenFiles) -> None:
 
 
 class _FolderFinder(_machinery.FileFinder):  # type: ignore[misc]
-    """Finds what a folder held at the submit, even if it has been moved or deleted since."""
+    """Finds what a folder held at the submit, even if it is gone, and no module that was added since."""
 
     def __init__(self, files: FrozenFiles, path: str, copy: str) -> None:
         super().__init__(path, *_machinery._get_supported_file_loaders())
@@ -90,12 +90,10 @@ class _FolderFinder(_machinery.FileFinder):  # type: ignore[misc]
                 return _machinery.spec_from_file_location(
                     name, path, loader=_SourceLoader(name, path), submodule_search_locations=folders
                 )
-        if (
-            not live
-            and last != "__pycache__"
-            and os.path.isdir(f"{self._copy}/{last}")
-            and not is_there(base)
-        ):
+        if live and live.origin and self._files.hides(live.origin):
+            live = None
+        was_folder = not live and last != "__pycache__" and os.path.isdir(f"{self._copy}/{last}")
+        if was_folder:
             # A package without an __init__.py.
             live = _ModuleSpec(name, None)
             live.submodule_search_locations = [base]

@@ -3,7 +3,10 @@
 # In the folder of the hook.
 FILE = "index"
 ROOTS = "roots"
+FOLDERS = "folders"
 SCRIPTS = "scripts"
+# In the run directory.
+EDITED = "edited"
 
 # A tree starts with the name of its copy and the path of its original.
 TREE = "T"
@@ -18,5 +21,14 @@ SETTINGS = "S"
 # Any other file that the command names.
 INPUT = "I"
 UNTRACKED_INPUT = "i"
-# Any other file. It is frozen for a program that finds it through `__file__`.
-RESOURCE = "r"
+# Any other file.
+DATA = "D"
+UNTRACKED_DATA = "d"
+
+# A pattern, `conf/*.yaml` or `conf/**.yaml`, of files that the job is not to find if they are added later.
+# The second form holds for the folders that are added there, too.
+CLOSED = "*"
+# A folder or file that such a pattern would take for an added one, but which was there.
+PRESENT = "P"
+# A file that the job's shell is to write.
+OUTPUT = "O"

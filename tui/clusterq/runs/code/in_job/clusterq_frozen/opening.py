@@ -1,17 +1,22 @@
 """Makes Python read frozen settings and inputs from the copy, and notes which files it writes."""
 
 import builtins
+import errno
 import io
 import os
 import sys
 
 from .files import FrozenFiles
+from .listing import entries_as_submitted
+from .places import is_there
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR
+# A program takes these up if they happen to exist. Data that was added is found by its name, and only not listed.
+_PROBED_SUFFIXES = (".py", ".yaml", ".yml", ".toml", ".gin")
 
 
 class _StandIn:
@@ -63,9 +68,9 @@ class _Open(_StandIn):
             pass
         elif mode.strip("rbtU"):
             self._files.note_write(path)
-        elif len(arguments) < 8 and _is_plain(options.get("opener")):
+        elif path.rpartition("/")[2] in self._files.names and len(arguments) < 8:
             copy = self._files.changed_at(path)
-            if copy:
+            if copy and _is_plain(options.get("opener")):
                 self._files.note_read(path)
                 # The file object keeps the name that was asked for.
                 options["opener"] = lambda _, flags: os.open(copy, flags)
@@ -82,20 +87,63 @@ class _Stat(_StandIn):
     """Describes the file that would be read. It may have been deleted, and caches of compiled code go by its time."""
 
     def _call(self, arguments: "tuple[Any, ...]", options: "dict[str, Any]") -> "Any":
-        is_plain = arguments and options.get("dir_fd") is None
-        copy = self._files.changed_at(_text_of(arguments[0])) if is_plain else None
-        if not copy:
+        if not arguments or (options and options.get("dir_fd") is not None):
             return self.__wrapped__(*arguments, **options)
-        # The copy is read-only, and a file that is copied from it must not become so.
-        kind, (values, times) = self.__wrapped__(copy).__reduce__()
-        return kind((values[0] | 0o200, *values[1:]), times)
+        files, path = self._files, _text_of(arguments[0])
+        copy = self._copy_for(path) if path.rpartition("/")[2] in files.names else None
+        if copy:
+            # The copy is read-only, and a file that is copied from it must not become so.
+            kind, (values, times) = self.__wrapped__(copy).__reduce__()
+            return kind((values[0] | 0o200, *values[1:]), times)
+        status = self.__wrapped__(*arguments, **options)
+        is_recent = status.st_ctime >= files.surely_before_submit
+        if is_recent and path.endswith(_PROBED_SUFFIXES) and files.hides(path):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        return status
+
+    def _copy_for(self, path: str) -> "str | None":
+        return self._files.changed_at(path)
+
+
+class _LinkStat(_Stat):
+    def _copy_for(self, path: str) -> "str | None":
+        return None if is_there(path) else self._files.changed_at(path)
+
+
+class _Ask(_StandIn):
+    """Stands for a function that asks something else about a file, which may have been deleted."""
+
+    def _call(self, arguments: "tuple[Any, ...]", options: "dict[str, Any]") -> "Any":
+        path = _text_of(arguments[0]) if arguments and options.get("dir_fd") is None else ""
+        copy = self._files.changed_at(path)
+        if copy and not is_there(path):
+            arguments = (copy, *arguments[1:])
+        return self.__wrapped__(*arguments, **options)
+
+
+class _List(_StandIn):
+    """Stands for `os.listdir` or `os.scandir`."""
+
+    def _call(self, arguments: "tuple[Any, ...]", options: "dict[str, Any]") -> "Any":
+        given = arguments[0] if arguments else options.get("path")
+        folder = "." if given is None else _text_of(given)
+        added, removed = self._files.listing_changes(folder) if folder else (set(), set())
+        if not added and not removed:
+            return self.__wrapped__(*arguments, **options)
+        entries = entries_as_submitted(os.fspath(given or "."), added, removed)
+        return entries if self.__name__ == "scandir" else [entry.name for entry in entries]
 
 
 class _OpenDescriptor(_StandIn):
     def _call(self, arguments: "tuple[Any, ...]", options: "dict[str, Any]") -> "Any":
         flags = arguments[1] if len(arguments) > 1 else options.get("flags")
-        if arguments and isinstance(flags, int) and flags & _WRITING_FLAGS and not flags & os.O_DIRECTORY:
-            self._files.note_write(_in_folder(arguments[0], options.get("dir_fd")))
+        if not arguments or not isinstance(flags, int) or flags & os.O_DIRECTORY:
+            return self.__wrapped__(*arguments, **options)
+        path = _in_folder(arguments[0], options.get("dir_fd"))
+        if flags & _WRITING_FLAGS:
+            self._files.note_write(path)
+        else:
+            arguments = (self._files.changed_at(path) or arguments[0], *arguments[1:])
         return self.__wrapped__(*arguments, **options)
 
 
@@ -104,9 +152,11 @@ class _Change(_StandIn):
 
     def _call(self, arguments: "tuple[Any, ...]", options: "dict[str, Any]") -> "Any":
         folders = (options.get("src_dir_fd", options.get("dir_fd")), options.get("dst_dir_fd"))
-        for path, folder in zip(arguments, folders):
-            self._files.note_write(_in_folder(path, folder))
-        return self.__wrapped__(*arguments, **options)
+        paths = [_in_folder(path, folder) for path, folder in zip(arguments, folders)]
+        removes_deleted_file = len(paths) == 1 and self._files.changed_at(paths[0]) and not is_there(paths[0])
+        for path in paths:
+            self._files.note_write(path)
+        return None if removes_deleted_file else self.__wrapped__(*arguments, **options)
 
 
 def _is_plain(opener: "Any") -> bool:
@@ -117,7 +167,7 @@ def _is_plain(opener: "Any") -> bool:
 def _text_of(path: "Any") -> str:
     """Return a path as text. It is empty for a descriptor, and for what the real function will refuse."""
     try:
-        text = os.fsdecode(path)
+        text: str = path if type(path) is str else os.fsdecode(path)
     except TypeError:
         return ""
     return "" if "\0" in text else text
@@ -133,6 +183,11 @@ def install(files: FrozenFiles) -> None:
     if sys.version_info >= (3, 8):
         _OpenCode(io, "open_code", files)
     _Stat(os, "stat", files)
+    _LinkStat(os, "lstat", files)
+    for name in ("access", "listxattr"):
+        _Ask(os, name, files)
+    for name in ("listdir", "scandir"):
+        _List(os, name, files)
     _OpenDescriptor(os, "open", files)
     for name in ("rename", "replace", "remove", "unlink"):
         _Change(os, name, files)

@@ -9,10 +9,44 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
 
-from .files import FrozenFiles, is_there
+from . import index
+from .files import FrozenFiles
+from .places import is_there
 
 _MOST_LINKS = 2000
+# The tools with which a shell reads a file.
+_READERS = """
+    awk cat cmp comm cp cut diff egrep gawk grep head join jq
+    md5sum nl paste sed sha256sum shuf sort tac tail uniq wc yq
+"""
+
+
+def prepare_for_shell(code: str, files: FrozenFiles) -> None:
+    """Note which files have changed while the job waited, and if any has, put reader.sh in each tool's place."""
+    files.mark_outputs()
+    edited = f"{os.path.dirname(code)}/{index.EDITED}"
+    compared = f"{edited}/{os.environ['CLUSTERQ_CODE_JOB']}.compared"
+    # The other tasks of the job are spared the comparison, but not its next attempt.
+    attempt = f"{compared}.{os.environ.get('SLURM_RESTART_COUNT', '0')}"
+    if is_there(attempt):
+        return
+    changed = files.changed_paths()
+    _touch(f"{edited}/names", {os.path.basename(path) for path in changed})
+    if changed:
+        os.makedirs(f"{edited}/bin", exist_ok=True)
+        for tool in filter(shutil.which, _READERS.split()):
+            with suppress(FileExistsError):
+                os.symlink(f"{code}/.clusterq/reader.sh", f"{edited}/bin/{tool}")
+    _touch(edited, [os.path.basename(compared), os.path.basename(attempt)])
+
+
+def _touch(folder: str, names: "Iterable[str]") -> None:
+    for name in names:
+        os.makedirs(folder, exist_ok=True)
+        os.close(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT, 0o600))
 
 
 def changed_arguments(files: FrozenFiles, words: "list[str]") -> "dict[int, str]":

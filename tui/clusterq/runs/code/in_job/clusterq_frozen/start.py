@@ -3,7 +3,8 @@
 import os
 
 from . import imports, installed, opening
-from .files import FrozenFiles, is_visitor
+from .files import FrozenFiles
+from .marks import is_visitor
 
 
 def start(code: str) -> None:
