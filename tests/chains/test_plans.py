@@ -130,6 +130,18 @@ def test_only_what_an_earlier_stage_may_write_is_left_unchecked():
     assert [finding.severity for finding in findings if finding.rule == "model"] == ["warning"]
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        f"{TRUE}\nruntime.image = 'nvcr.io#nvidia/pytorch:26.02-py3'\nruntime.mounts = ['{{a.output}}:/data']",
+        f"{TRUE}\nlaunch.launcher = 'accelerate'\nlaunch.launcher_flags = ['--config_file={{a.output}}/c.yaml']",
+    ],
+)
+def test_a_mount_or_a_config_that_an_earlier_stage_makes_is_not_refused(use):
+    chain = checked(f"[stages.a]\ncommand = ['true', '{{output}}']\n[stages.b]\n{use}")
+    assert [finding.severity for finding in chain.findings if "day-a" in finding.message] == ["warning"]
+
+
 def test_two_stages_do_not_write_to_one_place():
     stage = f"{TRUE}\noutput_path = 'same'\n"
     assert not errors_in(checked(f"[stages.a]\n{stage}[stages.b]\n{stage}").findings)

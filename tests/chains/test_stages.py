@@ -82,6 +82,8 @@ command = ["bash", "-c", "cat {a100.output}/a100 {h100.output}/h100 > joined"]
     wait_for_state(jobs["join"]["job_id"], "COMPLETED")
     assert Path("joined").read_text() == "goodgood"
     assert len(clusterq_json("chain", "join")["jobs"][0]["earlier_attempts"]) == 2
+    headings = clusterq("compare", "a100", "join", "--csv").stdout.splitlines()[0].split(",")
+    assert not {"after", "output_path"} & set(headings)
 
 
 @pytest.mark.slow

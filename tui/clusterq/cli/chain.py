@@ -44,8 +44,9 @@ def chain(job: JobArgument, json_output: JsonFlag = False) -> None:
 
 def ids_in_chains(verb: "Verb", references: list[str]) -> list[str]:
     """Return the jobs of these chains that the verb suits. The last come first, so that none starts meanwhile."""
+    from clusterq.runs.chain_links import is_parked
     from clusterq.runs.names import job_to_change
-    from clusterq.services.chains.overview import is_parked, jobs_of_chain, renew_waits
+    from clusterq.services.chains.overview import jobs_of_chain, renew_waits
     from clusterq.services.job_control import RULES
     from clusterq.services.jobs import find_and_record
 
@@ -54,7 +55,7 @@ def ids_in_chains(verb: "Verb", references: list[str]) -> list[str]:
         jobs += jobs_of_chain(find_and_record(job_to_change(reference).reference)[0])
     if verb == "release":
         print_findings(renew_waits(jobs))
-        jobs = [tracked for tracked in jobs if not is_parked(tracked)]
+        jobs = [tracked for tracked in jobs if not is_parked(tracked.run)]
     ids = [tracked.job.parent_id for tracked in reversed(jobs) if RULES[verb].applies(tracked.job)]
     if not ids:
         say(f"No job of that chain is left to {verb}.")

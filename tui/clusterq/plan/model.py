@@ -257,6 +257,11 @@ class Plan(Section):
         return self.resources.ntasks_per_node or self.resources.gpus_per_node or 1
 
     @property
+    def waits_for_jobs(self) -> bool:
+        """Tell whether other jobs go first, which may make what is missing today."""
+        return bool(self.after or self.resources.own_dependency)
+
+    @property
     def cpus_per_node(self) -> int:
         tasks = (self.resources.ntasks_per_node or 1) if self.body else self.tasks_per_node
         return tasks * (self.resources.cpus_per_task or 1)

@@ -86,7 +86,7 @@ def _check_accelerate(plan: Plan) -> Iterator[Finding]:
     files = launcher_files(plan)
     for path in files.values():
         if not os.path.isfile(path):
-            may_come = plan.runtime.setup or plan.resources.dependency or in_container(plan)
+            may_come = plan.runtime.setup or plan.waits_for_jobs or in_container(plan)
             severity: Severity = "warning" if may_come else "error"
             fix = "Check the path. A relative one starts at the job's working folder."
             yield Finding(_RULE, severity, f"accelerate's config {path} is not a file.", fix)

@@ -9,7 +9,7 @@ from pathlib import Path
 from clusterq.base.findings import Finding
 from clusterq.plan.draft import Draft
 from clusterq.plan.environments import conda_program, why_unusable
-from clusterq.plan.model import Plan, Runtime
+from clusterq.plan.model import Plan
 from clusterq.plan.paths import is_local
 from clusterq.plan.program import Program
 from clusterq.plan.script.container import derived_mounts
@@ -58,22 +58,26 @@ def check_container(plan: Plan, program: Program, runs_dir: Path) -> Iterator[Fi
     if runtime.engine == "apptainer" and not runtime.modules and not shutil.which("apptainer"):
         fix = "Load it with --module. If only the compute nodes have it, add --force."
         yield Finding("runtime-missing", "error", "apptainer is not on PATH.", fix)
-    yield from _check_mounts(runtime, [*derived_mounts(plan, program), str(runs_dir), runtime.cache or ""])
+    yield from _check_mounts(plan, [*derived_mounts(plan, program), str(runs_dir), runtime.cache or ""])
 
 
-def _check_mounts(runtime: Runtime, own_paths: list[str]) -> Iterator[Finding]:
+def _check_mounts(plan: Plan, own_paths: list[str]) -> Iterator[Finding]:
     for path in own_paths:
         if "," in path or ":" in path:
             message = f"{path} cannot be mounted: a list of mounts has no way to hold a comma or colon."
             yield Finding("mount", "error", message, "Rename it, or reach it through a link.")
-    for mount in runtime.mounts:
+    for mount in plan.runtime.mounts:
         source, *rest = mount.split(":")
         if "," in mount or len(rest) > 2 or (rest and not rest[0].startswith("/")):
             fix = "Write SOURCE, SOURCE:/DESTINATION or SOURCE:/DESTINATION:ro, one for each --mount."
             yield Finding("mount", "error", f"{mount} is not a mount.", fix)
         elif not os.path.lexists(source):
             fix = "Create it. If only the compute nodes have it, add --force."
-            yield Finding("missing-path", "error", f"The mount source {source} does not exist.", fix)
+            message = f"The mount source {source} does not exist."
+            if plan.waits_for_jobs:
+                yield Finding("missing-path", "warning", message, "Make sure that an earlier job makes it.")
+            else:
+                yield Finding("missing-path", "error", message, fix)
 
 
 def check_pyxis(plan: Plan) -> Iterator[Finding]:

@@ -191,11 +191,7 @@ def is_deferred(plan: Plan) -> bool:
     """Return whether the request itself says that the job is not to start yet."""
     resources = plan.resources
     begins_later = any(word.startswith(("-b", "-H")) for word in resources.directives)
-    return (
-        begins_later
-        or bool(resources.dependency or plan.after)
-        or resources.has_directive("--begin", "--hold")
-    )
+    return begins_later or plan.waits_for_jobs or resources.has_directive("--begin", "--hold")
 
 
 def _in_use(quota: Quota) -> Finding:

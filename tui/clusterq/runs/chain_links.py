@@ -44,10 +44,24 @@ def save_links(folder: Path, links: Links) -> None:
     stored["after"] = [awaited._asdict() for awaited in links.after]
     write_json(folder / run_files.CHAIN, stored)
     marker = folder / run_files.UNCHECKED_INPUTS
-    if links.awaited:
-        write_atomically(marker, "")
+    if links.awaited or links.is_parked:
+        write_atomically(marker, why_checks_are_needed(links))
     else:
         marker.unlink(missing_ok=True)
+
+
+def why_checks_are_needed(links: Links) -> str:
+    """Return a sentence if the job would give a wrong result without the checks at its start."""
+    if links.is_parked:
+        return "It was released before the job that it comes after had succeeded."
+    if links.awaited and links.export_of:
+        return "It needs what the quantization's report says of the export and its source."
+    return ""
+
+
+def is_parked(run: Run | None) -> bool:
+    """Tell whether clusterq holds it until an earlier job is run again."""
+    return bool(run and read_links(run.folder).is_parked)
 
 
 def join_chain(folder: Path, links: Links) -> None:

@@ -29,7 +29,7 @@ def values_from_job(job: str, start: Values) -> Values:
         tracked = find_and_record(str(latest[0].folder))[0] if latest else tracked
     run = tracked.run
     if run and run.workload == "quantize" and not tracked.job.has_ended:
-        settings = read_values(run.plan_path)["quantize"]
+        settings = _settings_of(run)
         export = {
             "model": settings["export_dir"],
             "trust_remote_code": settings.get("trust_remote_code", False),
@@ -44,12 +44,19 @@ def values_from_report(run: Run, start: Values) -> Values:
     report = run.report()
     if not report:
         raise BadInput(f"Job {run.job_id} has left no report.", f"See `clusterq why {run.job_id}`.")
-    is_trusted = read_values(run.plan_path)["quantize"].get("trust_remote_code", False)
+    is_trusted = _settings_of(run).get("trust_remote_code", False)
     export = {"model": report.export_dir, "trust_remote_code": is_trusted}
     if not start.get("serve"):
         return {"evaluate": export | _source_of(report)}
     needed, given = _flags_of_vllm(report), start["serve"].get("flags", [])
     return {"serve": export | {"flags": given if given[: len(needed)] == needed else needed + given}}
+
+
+def _settings_of(quantization: Run) -> Values:
+    settings = read_values(quantization.plan_path).get("quantize")
+    if not isinstance(settings, dict) or "export_dir" not in settings:
+        raise BadInput(f"{quantization.plan_path} is damaged.", "Name the export with --model instead.")
+    return settings
 
 
 def _flags_of_vllm(report: StoredReport) -> list[str]:

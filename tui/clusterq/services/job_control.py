@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.units import counted, number_ranges
+from clusterq.runs.chain_links import is_parked
 from clusterq.runs.changes_in_slurm import record_changes
 from clusterq.runs.lookup import RunIndex, id_meant, refresh, require_known_state, track_group
 from clusterq.runs.recording import record_outcomes
@@ -59,14 +60,16 @@ class ControlResult(NamedTuple):
     # This is false for a job that already was as the user wanted it.
     changed: bool
     message: str
-    # The jobs or tasks that the reference stood for, if they were changed.
+    # The jobs or tasks that the reference stood for, if they were changed. One run stands for a sweep.
     parts: Sequence[TrackedJob] = ()
 
 
 def eligible(verb: Verb, targets: Iterable[TrackedJob]) -> list[Job]:
     """Return those of the jobs that the verb makes sense for, each once. Raise BadInput if there is none."""
+    targets = list(targets)
     jobs = _eligible(verb, targets)
     if not jobs:
+        _require_not_parked(verb, targets)
         raise BadInput(f"There is nothing to {verb}.", f"Choose {RULES[verb].applies_to}.")
     return jobs
 
@@ -77,9 +80,25 @@ def _eligible(verb: Verb, targets: Iterable[TrackedJob]) -> list[Job]:
         job = tracked.job
         # The id of a job that the controller has forgotten is nobody's, or another job's.
         is_in_controller = tracked.source == "squeue" or (tracked.has_its_id and not job.has_ended)
-        if job.id and is_in_controller and RULES[verb].applies(job):
+        if job.id and is_in_controller and RULES[verb].applies(job) and not _stays_held(verb, tracked):
             by_id[job.id] = job
     return list(by_id.values())
+
+
+def _stays_held(verb: Verb, tracked: TrackedJob) -> bool:
+    """Tell whether a release would start the job on what a failed one has left."""
+    return verb == "release" and tracked.job.is_held and is_parked(tracked.run)
+
+
+def _require_not_parked(verb: Verb, targets: list[TrackedJob]) -> None:
+    for tracked in targets:
+        if _stays_held(verb, tracked):
+            job_id = tracked.job.parent_id
+            raise BadInput(
+                f"Job {job_id} is held until the job that it comes after has been run again.",
+                f"`clusterq why {job_id}` names that job, for `clusterq resubmit`. "
+                f"To start without it, run `clusterq edit {job_id} --after ''`.",
+            )
 
 
 def apply(verb: Verb, jobs: list[Job]) -> None:
@@ -130,6 +149,7 @@ def act_on(verb: Verb, reference: str, index: RunIndex | None = None) -> Control
     first, job_id = parts[0], id_meant(reference, parts[0])
     jobs = _eligible(verb, parts)
     if not jobs:
+        _require_not_parked(verb, parts)
         return ControlResult(job_id, False, _why_left_alone(verb, first, job_id))
     done_to = job_id
     if verb == "cancel":
@@ -152,6 +172,7 @@ def _act_on_sweep(verb: Verb, group_id: str) -> ControlResult:
     parts = track_group(group_id, every_attempt=verb != "requeue")
     jobs = _eligible(verb, parts)
     if not jobs and verb in ("cancel", "release"):
+        _require_not_parked(verb, parts)
         return ControlResult(group_id, False, f"Sweep {group_id} has no run to {verb}.")
     if not jobs:
         raise BadInput(f"Sweep {group_id} has no run to {verb}.", f"That takes {RULES[verb].applies_to}.")
@@ -163,9 +184,8 @@ def _act_on_sweep(verb: Verb, group_id: str) -> ControlResult:
         apply(verb, jobs)
     if verb in ("cancel", "requeue"):
         record_change(parts[0], group_id)
-    return ControlResult(
-        group_id, True, f"{RULES[verb].done} {counted(len(jobs), 'run')} of sweep {group_id}"
-    )
+    message = f"{RULES[verb].done} {counted(len(jobs), 'run')} of sweep {group_id}"
+    return ControlResult(group_id, True, message, parts[:1])
 
 
 def _named_together(parts: list[Job]) -> str:

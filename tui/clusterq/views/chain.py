@@ -18,7 +18,7 @@ def in_a_word(item: ChainJob) -> str:
     if speaker and speaker.job.state == "PENDING":
         return f"in the queue ({speaker.job.reason})" if speaker.job.reason else "in the queue"
     if speaker and speaker.run and item.standing.is_stuck:
-        return f"to go on: clusterq resubmit {item.standing.job_id if item.standing.is_sweep else speaker.job.id}"
+        return f"to go on: clusterq resubmit {item.standing.to_resubmit}"
     if item.output:
         return f"{'wrote' if item.standing.is_done else 'writes'} {item.output}"
     return ""

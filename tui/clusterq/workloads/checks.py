@@ -60,7 +60,7 @@ def check_named_conda(draft: Draft) -> list[Finding]:
         prefix = find_conda_prefix(environment.conda)
     except BadInput as error:
         # The job that it waits for may be the one that makes the environment.
-        severity: Severity = "warning" if plan.resources.dependency or plan.after else "error"
+        severity: Severity = "warning" if plan.waits_for_jobs else "error"
         return [Finding("missing-path", severity, error.cause, error.fix)]
     if not prefix:
         return []

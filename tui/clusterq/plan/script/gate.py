@@ -6,7 +6,7 @@ from clusterq.plan.model import Plan
 from clusterq.plan.script.shell import RUN_DIR, quote
 from clusterq_ptq.spec import run_files
 
-# Any other failure means that the node cannot run clusterq, and the job then goes on with its own checks.
+# Any other failure means that the checks could not run. The job then goes on, unless the marker says why it must not.
 REFUSED_STATUS = 2
 
 
@@ -14,12 +14,19 @@ def hand_to_stored_script(plan: Plan) -> str:
     """Return the lines that run the checks, and then the run directory's script, in which they are passed over."""
     if not plan.after:
         return ""
+    marker = f"{RUN_DIR}/{run_files.UNCHECKED_INPUTS}"
+    # Python finds clusterq as it did on the login node, be that in the user's own site or on PYTHONPATH.
+    python = f"{quote(sys.executable)} {'-EP' if sys.flags.ignore_environment else '-P'}"
     return f"""\
 # Slurm runs the script as it was submitted. The run directory's follows an earlier job's output if that moves.
 if [[ -f {RUN_DIR}/{run_files.CHAIN} && ! ${{clusterq_checks:-}} ]]; then
     clusterq_checks=0
-    [[ ! -f {RUN_DIR}/{run_files.UNCHECKED_INPUTS} ]] ||
-        {quote(sys.executable)} -I -m clusterq.services.chains.at_start "{RUN_DIR}" || clusterq_checks=$?
+    [[ ! -f {marker} ]] ||
+        {python} -m clusterq.services.chains.at_start "{RUN_DIR}" || clusterq_checks=$?
+    if ((clusterq_checks != 0 && clusterq_checks != {REFUSED_STATUS})); then
+        echo "clusterq: what the earlier jobs left could not be checked on this node. $(cat "{marker}")" >&2
+        [[ ! -s {marker} ]] || clusterq_checks={REFUSED_STATUS}
+    fi
     source "{RUN_DIR}/{run_files.SCRIPT}" "{RUN_DIR}"
     exit
 fi"""

@@ -20,7 +20,7 @@ from clusterq.plan.profile import Profile
 from clusterq.plan.script.gate import REFUSED_STATUS
 from clusterq.plan.secrets import redact
 from clusterq.plan.storage import Values, validate
-from clusterq.runs.chain_links import read_links, save_links
+from clusterq.runs.chain_links import read_links, save_links, why_checks_are_needed
 from clusterq.runs.record import Run
 from clusterq.services.chains.makers import RULE, check_written, maker_at
 from clusterq.services.chains.stored_plan import store_plan, with_latest_outputs
@@ -34,7 +34,14 @@ _FOLLOW_THE_INPUTS = ("quantize.code_page",)
 
 def check_inputs(run: Run) -> list[Finding]:
     """Complete the run's plan from what the earlier jobs left, and return what the checks find."""
-    values, links = with_latest_outputs(run, read_links(run.folder))
+    links = read_links(run.folder)
+    if links.is_parked:
+        fix = "Resubmit this job, and it waits for that one."
+        return [Finding(RULE, "error", why_checks_are_needed(links), fix)]
+    # The script runs these checks only where a record was stored, and a damaged one reads as none.
+    if links == Links():
+        raise ClusterqError(f"{run.folder / run_files.CHAIN} is damaged.", "")
+    values, links = with_latest_outputs(run, links)
     findings = [finding for finding in _check_outputs(links) if finding.rule not in links.forced]
     if not findings:
         try:
@@ -49,18 +56,24 @@ def check_inputs(run: Run) -> list[Finding]:
 
 
 def _check_outputs(links: Links) -> list[Finding]:
-    findings: list[Finding] = []
+    """Return the first of the awaited paths that its job has not written, if there is one."""
     for output, origin in links.inputs.items():
-        if maker := maker_at(origin):
-            for path in links.awaited:
-                findings += check_written(maker, path) if is_within(path, output) else ()
-    return findings[:1]
+        maker = maker_at(origin)
+        for path in links.awaited:
+            if maker and is_within(path, output) and (findings := list(check_written(maker, path))):
+                return findings
+    return []
 
 
 def _with_export(values: Values, links: Links) -> Values:
+    if not links.export_of:
+        return values
     quantization = maker_at(links.export_of)
     if not quantization or not quantization.run:
-        return values
+        raise BadInput(
+            f"The quantization's run directory {links.export_of} is gone, and its report with it.",
+            "Resubmit this job. Give an evaluation its source with --set source=MODEL.",
+        )
     unsourced = without(values, SOURCE_KEYS) if "evaluate" in values else values
     return merge(unsourced, values_from_report(quantization.run, values))
 
@@ -94,8 +107,8 @@ def main(folder: Path) -> int:
     try:
         findings = check_inputs(Run.load(folder))
     except ClusterqError as error:
-        print(f"clusterq: the inputs were not checked. {redact(error.cause)}", file=sys.stderr)
-        return 0
+        print(f"clusterq: {redact(error.cause)}", file=sys.stderr)
+        return 1
     for finding in findings:
         print(
             redact(f"clusterq: {finding.severity}: {finding.message} {finding.fix}".strip()), file=sys.stderr

@@ -17,6 +17,7 @@ from clusterq.runs.chain_links import (
     attempts_at,
     awaited_ids,
     followers_of,
+    is_parked,
     join_chain,
     origin_of,
     read_links,
@@ -25,12 +26,15 @@ from clusterq.runs.chain_links import (
     stage_name,
 )
 from clusterq.runs.record import Run
-from clusterq.services.chains.linking import RULE, comes_after_itself
+from clusterq.services.chains.inputs import RULE
+from clusterq.services.chains.linking import comes_after_itself, with_new_after
+from clusterq.services.chains.makers import maker_at, maker_of
 from clusterq.services.chains.standing import Queue, Standing, as_awaited, in_words
 from clusterq.services.chains.stored_plan import store_plan, with_latest_outputs
 from clusterq.slurm.arrays import task_numbers, without_throttle
-from clusterq.slurm.dependencies import Dependency, set_dependency
+from clusterq.slurm.dependencies import Dependency, Term, set_dependency
 from clusterq.slurm.jobs import Job, control
+from clusterq_ptq.spec import run_files
 
 
 def hand_over(earlier: Run, new: Run, *, replaces: bool = False) -> list[Finding]:
@@ -50,12 +54,21 @@ def hand_over(earlier: Run, new: Run, *, replaces: bool = False) -> list[Finding
 
 
 def _is_next_attempt(earlier: Run, new: Run) -> bool:
-    """A job that has succeeded, or yet may, keeps its followers. Only a stage is redone after a success."""
+    """Tell whether the new run takes over the followers. A job that may yet succeed keeps them."""
     if comes_after_itself(read_links(new.folder), earlier):
         return False
     standing = Queue().standing(as_awaited(earlier)._replace(tasks=new.array))
-    is_stage = bool(stage_name(origin_of(earlier)))
-    return standing.is_stuck or (standing.is_done and is_stage)
+    return standing.is_stuck or (standing.is_done and _redoes_a_success(origin_of(earlier), new))
+
+
+def _redoes_a_success(origin: Path, new: Run) -> bool:
+    """Tell a job that is done again from another experiment, which leaves the first one's result as it is."""
+    if stage_name(origin):
+        return True
+    if any((follower.folder / run_files.REFUSED_INPUTS).exists() for follower in followers_of(origin)):
+        return True
+    latest, places = maker_at(str(origin)), maker_of(new, str(origin)).places_written
+    return bool(latest and places and places == latest.places_written)
 
 
 def _left_with(earlier: Run) -> list[Finding]:
@@ -81,7 +94,7 @@ def _pending(runs: list[Run], queue: Queue) -> dict[str, tuple[Job, list[Run]]]:
     return found
 
 
-def move_followers(origin: Path, *, tell_of_ended: bool = True) -> list[Finding]:
+def move_followers(origin: Path, *, tell_of_started: bool = True) -> list[Finding]:
     """Bring up to date the dependency, and the inputs, of each job that waits for this one."""
     followers = followers_of(origin)
     if not followers:
@@ -94,45 +107,55 @@ def move_followers(origin: Path, *, tell_of_ended: bool = True) -> list[Finding]
         except ClusterqError as error:
             message = f"Job {job_id} could not be made to wait for the new attempt. {error.cause}"
             findings.append(Finding(RULE, "warning", message, f"Run `clusterq resubmit {job_id} --replace`."))
-    if tell_of_ended:
-        findings += _already_ended(followers, queue)
+    if tell_of_started:
+        findings += _already_started(followers, queue)
     return findings
 
 
 def _move(job: Job, runs: list[Run], origin: Path, queue: Queue) -> Iterator[Finding]:
+    """Bring one waiting job up to date. It has several runs if it is a sweep's array."""
     job_id, links = without_throttle(job.id), read_links(runs[0].folder)
     ours, present = awaited_ids(runs[0]), queue.dependency_of(job)
-    standings = [queue.standing(awaited) for awaited in links.after if awaited.origin]
-    moved = next(standing for standing in standings if standing.awaited.origin == str(origin))
     named = {term.job_id for term in present.terms}
     if not links.is_parked and named.isdisjoint(ours) and _only_failures_before(origin, queue):
         # The user has taken the dependency away.
         return
     for run in runs:
         yield from _follow_output(run, origin)
+
+    standings = [queue.standing(awaited) for awaited in links.after if awaited.origin]
     standings = [standing for standing in standings if not _was_met(standing, named, links)]
-    stuck = [standing for standing in standings if standing.is_stuck]
-    if stuck:
-        fix = (
-            f"It goes on after `clusterq resubmit {stuck[0].speaker.reference}`." if stuck[0].speaker else ""
-        )
-        yield Finding(RULE, "warning", f"Job {job_id} also needs {stuck[0].label}, {stuck[0].which}.", fix)
-        return
     # Terms for other jobs stay: those of --dependency, and those for jobs that are not clusterq's.
     foreign = {awaited.name.partition("_")[0] for awaited in links.after if not awaited.origin}
     terms = [term for term in present.terms if term.kind != "afterok" or term.job_id not in ours - foreign]
-    if failed := next((term for term in terms if term.has_failed), None):
-        message = f"Job {job_id} also needs {failed}, which can no longer come true."
-        yield Finding(RULE, "warning", message, f"Change it with `clusterq edit {job_id} --after JOB`.")
+    if obstacle := _obstacle(job_id, standings, terms):
+        yield obstacle
         return
+
     for standing in standings:
         terms += standing.terms
     if set(terms) == set(present.terms) and not links.is_parked:
         return
     set_dependency(job_id, str(Dependency(list(dict.fromkeys(terms)))))
     _unpark(job_id, runs)
-    if not moved.is_done:
-        yield Finding(RULE, "note", f"Job {job_id} ({job.name}) waits for {moved.label}.")
+    for standing in standings:
+        if standing.awaited.origin == str(origin) and not standing.is_done:
+            yield Finding(RULE, "note", f"Job {job_id} ({job.name}) waits for {standing.label}.")
+
+
+def _obstacle(job_id: str, standings: list[Standing], other_terms: list[Term]) -> Finding | None:
+    """Return a warning if the job needs one that has failed. Slurm would take that for a success once forgotten."""
+    for standing in standings:
+        if standing.is_stuck:
+            fix = f"It goes on after `clusterq resubmit {standing.to_resubmit}`." if standing.speaker else ""
+            return Finding(
+                RULE, "warning", f"Job {job_id} also needs {standing.label}, {standing.which}.", fix
+            )
+    for term in other_terms:
+        if term.has_failed:
+            message = f"Job {job_id} also needs {term}, which can no longer come true."
+            return Finding(RULE, "warning", message, f"Change it with `clusterq edit {job_id} --after JOB`.")
+    return None
 
 
 def _only_failures_before(origin: Path, queue: Queue) -> bool:
@@ -167,20 +190,28 @@ def _follow_output(run: Run, origin: Path) -> Iterator[Finding]:
 
 
 def _unpark(job_id: str, runs: list[Run]) -> None:
-    parked = [run for run in runs if read_links(run.folder).is_parked]
-    if parked:
-        control("release", [job_id])
+    parked = [run for run in runs if is_parked(run)]
+    # The record goes first, since a job that starts while it says so stops at once.
     for run in parked:
         save_links(run.folder, replace(read_links(run.folder), is_parked=False))
+    if parked:
+        control("release", [job_id])
 
 
-def _already_ended(followers: list[Run], queue: Queue) -> Iterator[Finding]:
+def _already_started(followers: list[Run], queue: Queue) -> Iterator[Finding]:
+    """Name the jobs that are past waiting, and so do not get the new attempt's output."""
     for awaited in {as_awaited(run).origin: as_awaited(run) for run in followers}.values():
         standing = queue.standing(awaited)
-        if standing.speaker and all(part.job.has_ended for part in standing.parts):
-            message = f"After it comes {standing.label}, which {in_words(standing.speaker.job)}."
-            fix = f"To run that again too, use `clusterq resubmit {standing.job_id}`."
-            yield Finding(RULE, "note", message, fix)
+        states = {part.job.state for part in standing.parts if not part.job.has_ended}
+        if not standing.speaker or states == {"PENDING"}:
+            continue
+        message = f"After it comes {standing.label}, which {in_words(standing.speaker.job)}."
+        again = f"clusterq resubmit {standing.job_id}"
+        if states:
+            fix = f"What it reads may change under it. To make it wait for the new job, use `{again} --replace`."
+            yield Finding(RULE, "warning", message, fix)
+        else:
+            yield Finding(RULE, "note", message, f"To run that again too, use `{again}`.")
 
 
 def follower_ids(run: Run) -> set[str]:
@@ -190,9 +221,11 @@ def follower_ids(run: Run) -> set[str]:
 
 def record_new_after(job_id: str, runs: list[Run], links: Links) -> None:
     """Record what waiting runs come after, once Slurm has their new dependency."""
-    _unpark(job_id, runs)
+    was_parked = any(map(is_parked, runs))
     for run in runs:
-        changed = replace(read_links(run.folder), after=links.after)
+        changed = with_new_after(run, links.after)
         save_links(run.folder, changed)
         join_chain(run.folder, changed)
         record_amendment(run, Amendment("edit", {"after": ",".join(item.name for item in links.after)}))
+    if was_parked:
+        control("release", [job_id])

@@ -1,9 +1,7 @@
 """Working out, before a submit, what a plan's `after` comes to: whom to wait for, and which checks have to wait."""
 
-import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
 from clusterq.base.errors import BadInput
@@ -12,19 +10,16 @@ from clusterq.plan.draft import Draft
 from clusterq.plan.links import Awaited, Links
 from clusterq.plan.merge import nest, stack, without
 from clusterq.plan.model import Plan
-from clusterq.plan.outputs import absolute, is_within, names_path
-from clusterq.plan.paths import is_local, named_inputs
 from clusterq.plan.storage import Values, plan_values, read_values, validate
 from clusterq.runs.chain_links import origin_of, read_links
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import from_files
-from clusterq.services.chains.makers import Maker, check_written, follow_outputs, maker_at, with_ancestors
+from clusterq.services.chains.inputs import RULE, Inputs
+from clusterq.services.chains.makers import Maker, follow_outputs, maker_at, with_ancestors
 from clusterq.services.chains.standing import Queue, Standing, awaited_for
 from clusterq.services.export_of_job import SOURCE_KEYS, values_from_report
 from clusterq.slurm.dependencies import Dependency
 from clusterq.workloads.draft import redraft
-
-RULE = "after"
 
 
 class Linked(NamedTuple):
@@ -90,7 +85,7 @@ def _judge(standing: Standing, *, is_inherited: bool) -> Iterator[Finding]:
     if not speaker or not standing.awaited.origin:
         yield Finding(RULE, "error", message, "Name another job with --after, or none with --after ''.")
         return
-    again = f"`clusterq resubmit {standing.job_id if standing.is_sweep else speaker.reference}`"
+    again = f"`clusterq resubmit {standing.to_resubmit}`"
     if is_inherited:
         yield Finding(RULE, "warning", message, f"It will wait until that job is run again, with {again}.")
     else:
@@ -103,113 +98,73 @@ def link(values: Values, plan: Plan, earlier: Run | None, planned: Mapping[str, 
     stages = [name for name in plan.after if name in planned]
     jobs = [reference for reference in plan.after if reference not in planned]
     waits = waits_for(jobs, plan.resources.own_dependency, earlier)
-    links, findings = waits.links, list(waits.findings)
-    links = replace(links, after=[*(Awaited(name, name) for name in stages), *links.after])
-
-    direct = [planned[name] for name in stages]
-    for standing in waits.standings:
-        maker = maker_at(standing.awaited.origin) or Maker("", "", {}, Links(), standing.is_done)
-        direct.append(maker._replace(label=standing.label, is_done=standing.is_done))
-    makers = with_ancestors(direct, planned)
 
     before = read_links(earlier.folder) if earlier else Links()
     if before.inputs:
         values = follow_outputs(values, before)[0]
         plan = validate(Plan, follow_outputs(plan_values(plan), before)[0], "The plan")
-    inputs = _Inputs(plan, makers)
-    findings += inputs.sort_out()
+    inputs = Inputs(plan, _makers(stages, waits, planned))
+
+    # A job further back may be run again, and write anew what this one reads. So that is waited for too.
+    if further := _read_further_back(inputs, len(stages) + len(waits.standings)):
+        stages += [awaited.origin for awaited in further if awaited.origin in planned]
+        queue = Queue()
+        standings = [queue.standing(awaited) for awaited in further if awaited.origin not in planned]
+        waits.standings.extend(standing for standing in standings if not standing.is_stuck)
+        inputs = Inputs(plan, _makers(stages, waits, planned))
+
+    quantization = inputs.quantization(values, earlier if before.export_of else None)
+    base_models = [maker.base_model for maker in inputs.unfinished if maker.base_model]
+    links = replace(
+        waits.links,
+        after=[*(Awaited(name, name) for name in stages), *waits.links.after],
+        inputs=inputs.outputs,
+        awaited=inputs.awaited,
+        doubtful=inputs.doubtful,
+        stand_in=base_models[0] if base_models else "",
+        export_of=quantization.origin if quantization else "",
+    )
     values = stack(values, nest(inputs.made_absolute), {"after": [awaited.name for awaited in links.after]})
-    links = replace(links, inputs=inputs.outputs, awaited=inputs.awaited, doubtful=inputs.doubtful)
-
-    unfinished = [maker for maker in makers if not maker.is_done]
-    links = replace(links, stand_in=next(filter(None, (maker.base_model for maker in unfinished)), ""))
-    quantization = _quantization_used(inputs, values, earlier if before.export_of else None)
-    if quantization:
-        links = replace(links, export_of=quantization.origin)
-        values = without(values, SOURCE_KEYS) if plan.evaluate else values
-        if quantization.is_done and quantization.run:
-            values = stack(values, values_from_report(quantization.run, values))
-    return Linked(values, links, findings)
+    if quantization and plan.evaluate:
+        values = without(values, SOURCE_KEYS)
+    if quantization and quantization.is_done and quantization.run:
+        values = stack(values, values_from_report(quantization.run, values))
+    return Linked(values, links, [*waits.findings, *inputs.findings])
 
 
-@dataclass
-class _Inputs:
-    """Sorts a plan's inputs into those that can be checked now, and those that earlier jobs will make."""
-
-    plan: Plan
-    makers: list[Maker]
-
-    def __post_init__(self) -> None:
-        self.outputs: dict[str, str] = {}
-        self.awaited: list[str] = []
-        self.doubtful: list[str] = []
-        # A path that does not exist yet, such as out/adapter, would otherwise pass for a name on the hub.
-        self.made_absolute: dict[str, str] = {}
-
-    def sort_out(self) -> list[Finding]:
-        findings: list[Finding] = []
-        values = plan_values(self.plan)
-        for maker in self.makers:
-            if maker.output and maker.output not in self.outputs and names_path(values, maker.output):
-                findings += self._take(maker, maker.output)
-        for key, value in named_inputs(self.plan).items():
-            path = absolute(value, self.plan.launch.workdir or "")
-            writers = [maker for maker in self.makers if maker.output and is_within(path, maker.output)]
-            if writers:
-                self.made_absolute[key] = path
-                findings += self._take(writers[0], path)
-            else:
-                findings += self._take_undeclared(key, value, path)
-        return list(dict.fromkeys(findings))
-
-    def _take(self, maker: Maker, path: str) -> Iterator[Finding]:
-        self.outputs[maker.output] = maker.origin
-        if maker.is_done:
-            yield from check_written(maker, path)
-            return
-        if path not in self.awaited:
-            self.awaited.append(path)
-        if maker.run:
-            yield Finding(RULE, "note", f"{maker.output} is checked once {maker.label} has written it.")
-
-    def _take_undeclared(self, key: str, value: str, path: str) -> Iterator[Finding]:
-        """Weigh an input that is no job's stated output. A job that states none may write anywhere."""
-        unfinished = [maker for maker in self.makers if not maker.is_done]
-        may_write_it = any(not maker.output for maker in unfinished)
-        is_mentioned = any(maker.mentions(path) for maker in unfinished)
-        if os.path.lexists(path):
-            if may_write_it and is_local(value):
-                self.awaited.append(path)
-                self.doubtful.append(path)
-            return
-        # An earlier job may as well name out/adapter as something that it reads from the hub.
-        is_path = is_local(value) or any(maker.plainly_writes(path) for maker in unfinished)
-        is_read_from_hub = any(maker.base_model == value for maker in unfinished)
-        is_path = is_path or ("/" in value and os.path.isdir(Path(path).parent) and not is_read_from_hub)
-        if not is_path or not (may_write_it or is_mentioned):
-            return
-        self.awaited.append(path)
-        self.made_absolute[key] = path
-        message = f"{path} does not exist yet, so it is checked when this job starts."
-        if is_mentioned:
-            yield Finding(RULE, "note", message)
-        else:
-            yield Finding(RULE, "warning", message, "Make sure that an earlier job writes exactly there.")
+def _makers(stages: list[str], waits: Waits, planned: Mapping[str, Maker]) -> list[Maker]:
+    """Return the stages and jobs that are waited for, and after them all that those wait for."""
+    direct = [planned[name] for name in stages]
+    for standing in waits.standings:
+        maker = maker_at(standing.awaited.origin) or Maker("", "", {}, Links(), standing.is_done)
+        direct.append(maker._replace(label=standing.label, is_done=standing.is_done))
+    return with_ancestors(direct, planned)
 
 
-def _quantization_used(inputs: _Inputs, values: Values, completed_before: Run | None) -> Maker | None:
-    """Return the quantization whose export the plan serves or evaluates, unless the user has named the source."""
-    plan = inputs.plan
-    job = plan.serve or plan.evaluate
-    if not job:
-        return None
-    if "source" in values.get("evaluate", {}):
-        filled_in = read_values(completed_before.plan_path).get("evaluate", {}) if completed_before else {}
-        if values["evaluate"]["source"] != filled_in.get("source"):
-            return None
-    model = absolute(job.model, plan.launch.workdir or "")
-    return next(
-        (maker for maker in inputs.makers if "quantize" in maker.values and maker.output == model), None
+def _read_further_back(inputs: Inputs, direct_count: int) -> list[Awaited]:
+    """Return the jobs whose output the plan names, and that it waits for only by way of others."""
+    indirect = {maker.origin for maker in inputs.makers[direct_count:]} & set(inputs.outputs.values())
+    by_origin = {awaited.origin: awaited for maker in inputs.makers for awaited in maker.links.after}
+    return [awaited for origin, awaited in by_origin.items() if origin in indirect]
+
+
+def with_new_after(run: Run, after: list[Awaited]) -> Links:
+    """Return the links of a waiting run that is to come after other jobs. Its inputs are then theirs."""
+    links = replace(read_links(run.folder), after=after, is_parked=False)
+    values = read_values(run.plan_path) if run.plan_path.exists() else {}
+    # Only a plan that was submitted with `after` has checks at its start.
+    if not values.get("after"):
+        return links
+    direct = [maker for awaited in after if (maker := maker_at(awaited.origin))]
+    # What they have written already is checked at the start too.
+    makers = [maker._replace(is_done=False) for maker in with_ancestors(direct, {})]
+    inputs = Inputs(validate(Plan, values, f"The plan of job {run.job_id}"), makers)
+    quantization = inputs.quantization(values, run if links.export_of else None)
+    return replace(
+        links,
+        inputs=inputs.outputs,
+        awaited=list(dict.fromkeys([*links.awaited, *inputs.awaited])),
+        export_of=quantization.origin if quantization else links.export_of,
     )
 
 

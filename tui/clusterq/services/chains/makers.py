@@ -60,12 +60,21 @@ class Maker(NamedTuple):
                 return absolute(model, workdir) if model_is_path(model, Path(workdir)) else model
         return ""
 
+    @property
+    def places_written(self) -> set[str]:
+        """Return its stated output or, without one, what options such as --output_dir name."""
+        return {self.output} if self.output else self._named_as_outputs()
+
     def plainly_writes(self, path: str) -> bool:
         """Tell whether an option such as --output_dir names that path, or a folder above it."""
+        return any(is_within(path, folder) for folder in self._named_as_outputs())
+
+    def _named_as_outputs(self) -> set[str]:
         workdir = workdir_of(self.values)
-        written = [value for option, value in self._options() if _OUTPUT_OPTION.search(option)]
-        folders = [absolute(value, workdir) for value in written]
-        return any(is_within(path, folder) and not is_within(workdir, folder) for folder in folders)
+        named = {
+            absolute(value, workdir) for option, value in self._options() if _OUTPUT_OPTION.search(option)
+        }
+        return {path for path in named if not is_within(workdir, path)}
 
     def _options(self) -> list[tuple[str, str]]:
         """Return each option of its command with the value, whether a space or `=` parts them."""
@@ -80,9 +89,10 @@ class Maker(NamedTuple):
 def maker_at(origin: str) -> Maker | None:
     """Return the latest attempt, going by its files alone."""
     attempts = attempts_at(Path(origin)) if origin else []
-    if not attempts:
-        return None
-    run = attempts[-1]
+    return maker_of(attempts[-1], origin) if attempts else None
+
+
+def maker_of(run: Run, origin: str) -> Maker:
     values: Values = {"launch": {"workdir": run.workdir}}
     with suppress(ClusterqError):
         if run.plan_path.exists():

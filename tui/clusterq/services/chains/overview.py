@@ -18,7 +18,7 @@ from clusterq.runs.chain_links import (
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.chains.handover import move_followers
-from clusterq.services.chains.linking import RULE
+from clusterq.services.chains.inputs import RULE
 from clusterq.services.chains.makers import maker_at
 from clusterq.services.chains.standing import Queue, Standing, as_awaited
 from clusterq.services.chains.waiting import waits_of
@@ -132,11 +132,6 @@ def jobs_of_chain(tracked: TrackedJob) -> list[TrackedJob]:
     return parts
 
 
-def is_parked(tracked: TrackedJob) -> bool:
-    """Tell whether clusterq holds it until an earlier job is run again, which a release of the chain leaves so."""
-    return bool(tracked.run and read_links(tracked.run.folder).is_parked)
-
-
 def after_control(verb: str, jobs: list[TrackedJob]) -> list[Finding]:
     """See to the rest of a chain once some of its jobs were cancelled or requeued. Return what to tell the user."""
     try:
@@ -160,7 +155,7 @@ def renew_waits(jobs: Iterable[TrackedJob]) -> list[Finding]:
         )
     findings = []
     for origin in origins:
-        findings += move_followers(origin, tell_of_ended=False)
+        findings += move_followers(origin, tell_of_started=False)
     return list(dict.fromkeys(findings))
 
 

@@ -1,5 +1,6 @@
 """How a job that is waited for stands, going by its latest attempt, and what Slurm has to be told to wait for."""
 
+import shlex
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -77,6 +78,13 @@ class Standing(NamedTuple):
         if self.is_sweep:
             return job.id
         return f"{job.parent_id}_{self.awaited.tasks}" if self.awaited.tasks and job.task else job.parent_id
+
+    @property
+    def to_resubmit(self) -> str:
+        """Return the argument with which `resubmit` runs again what has failed of it."""
+        if self.is_sweep or not self.speaker:
+            return self.job_id
+        return shlex.quote(self.speaker.reference)
 
     @property
     def name(self) -> str:

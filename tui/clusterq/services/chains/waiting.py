@@ -1,4 +1,4 @@
-"""Saying what a job waits for, down to the root of the wait, and what an end leaves waiting."""
+"""Saying what a job waits for, down to the root of the wait, and why it stopped at its start."""
 
 import shlex
 from contextlib import suppress
@@ -10,7 +10,8 @@ from clusterq.base.files import read_json
 from clusterq.explain.diagnosis import Diagnosis, Evidence
 from clusterq.explain.pending import explain_reason
 from clusterq.plan.links import Awaited
-from clusterq.runs.chain_links import awaited_ids, read_links
+from clusterq.plan.script.gate import REFUSED_STATUS
+from clusterq.runs.chain_links import awaited_ids, is_parked, read_links, why_checks_are_needed
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.chains.standing import Queue, Standing
 from clusterq.slurm.arrays import without_throttle
@@ -55,7 +56,8 @@ def waits_of(tracked: TrackedJob, queue: Queue) -> list[Wait]:
     if links and (own or links.is_parked):
         standings = [queue.standing(awaited) for awaited in links.after]
         waits = [Wait(standing) for standing in standings if not standing.is_done]
-        if any(term.has_failed for term in own) and not any(wait.is_hopeless for wait in waits):
+        is_given_up = links.is_parked or any(term.has_failed for term in own)
+        if standings and is_given_up and not any(wait.is_hopeless for wait in waits):
             waits = [wait._replace(is_given_up=True) for wait in waits or [Wait(standings[0])]]
     others = [term for term in terms if term not in own]
     for term in sorted(others, key=lambda term: not term.has_failed)[:_MOST_NAMED]:
@@ -110,7 +112,7 @@ def explain_wait(tracked: TrackedJob, found: Diagnosis) -> Diagnosis:
     if path[2:]:
         notes.append(f"Between them: {', '.join(wait.standing.label for wait in path[1:-1])}.")
     waits_for = tuple(_as_json(wait, is_root=wait is root) for wait in _once([*path, *waits]))
-    if job.is_held and not (run and read_links(run.folder).is_parked):
+    if job.is_held and not is_parked(run):
         return replace(found, notes=(*found.notes, summary, *notes), waits_for=waits_for)
     if job.reason == "DependencyNeverSatisfied" and root.term:
         summary += " So it will never start."
@@ -143,8 +145,7 @@ def _fix(root: Wait, waiter: TrackedJob) -> str:
     if root.is_given_up:
         return f"Slurm gave it up at an earlier failure. Renew the wait with `clusterq release --chain {waiting_id}`."
     if root.is_hopeless and speaker and speaker.run and not root.term:
-        named = shlex.quote(speaker.reference)
-        again = root.standing.job_id if root.standing.is_sweep else named
+        named, again = shlex.quote(speaker.reference), root.standing.to_resubmit
         cause = "" if speaker.job.state == "CANCELLED" else f"`clusterq why {named}` has the cause. "
         return (
             f"{cause}After `clusterq resubmit {again}` the chain goes on. "
@@ -167,10 +168,18 @@ def _fix(root: Wait, waiter: TrackedJob) -> str:
 
 def explain_refused_inputs(tracked: TrackedJob) -> Diagnosis | None:
     """Return why a job stopped at its very start, if its checks of what the earlier jobs left did that."""
+    run = tracked.run
+    # A script that was submitted unchanged has no such checks.
+    if not run or tracked.job.state != "FAILED" or not run.plan_path.exists():
+        return None
     with suppress(ClusterqError, KeyError):
-        if tracked.run and tracked.job.state == "FAILED":
-            refusal = read_json(tracked.run.folder / run_files.REFUSED_INPUTS) or {}
-            message, fix = str(refusal["message"]), str(refusal["fix"])
-            summary = f"What the jobs before it left did not pass its checks. {message}"
-            return Diagnosis("bad-earlier-output", summary, fix, evidence=(Evidence(message),))
+        refusal = read_json(run.folder / run_files.REFUSED_INPUTS) or {}
+        message, fix = str(refusal["message"]), str(refusal["fix"])
+        summary = f"What the jobs before it left did not pass its checks. {message}"
+        return Diagnosis("bad-earlier-output", summary, fix, evidence=(Evidence(message),))
+    reason = why_checks_are_needed(read_links(run.folder))
+    if reason and tracked.job.exit_status == REFUSED_STATUS:
+        summary = f"The checks at its start could not run on its node. {reason}"
+        fix = f"`clusterq resubmit {shlex.quote(tracked.reference)}` runs them on the login node."
+        return Diagnosis("bad-earlier-output", summary, fix)
     return None

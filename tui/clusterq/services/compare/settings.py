@@ -27,7 +27,8 @@ COMMIT = "commit"
 _SCRIPT_BYTES = 64 * 1024
 # These say when a job ran or where its output went, and not what it did; or Slurm's record has them.
 _NO_SETTINGS = re.compile(
-    r"name|description|resources\.(?:dependency|array|output|error|mail_\w+|nodes|gpus_per_node|partition)|\w+\.export_dir"
+    r"name|description|after|output_path|\w+\.export_dir"
+    r"|resources\.(?:dependency|array|output|error|mail_\w+|nodes|gpus_per_node|partition)"
 )
 _DIRECTIVES_OF_NO_SETTING = ("job_name", "J", "output", "o", "error", "e", "dependency", "array")
 _TELLING_DEFAULTS = re.compile(r"resources\.gpu_type|runtime\..*|quantize\..*")

@@ -193,9 +193,8 @@ def _path_is_known(plan: Plan) -> bool:
 
 def _severity(plan: Plan) -> Severity:
     """What is absent is only a warning if something may yet supply it, or lead the job elsewhere."""
-    resources, runtime = plan.resources, plan.runtime
-    starts_later = plan.after or resources.dependency or resources.has_directive("--dependency")
+    runtime = plan.runtime
     moves = any(flag.startswith(("--chdir", "-D")) for flag in plan.launch.srun_flags)
     # An image's own folder, or a mount, may lie over the working folder.
     is_covered = in_container(plan) and (runtime.mounts or not runtime.image)
-    return "warning" if runtime.setup or starts_later or moves or is_covered else "error"
+    return "warning" if runtime.setup or plan.waits_for_jobs or moves or is_covered else "error"
