@@ -178,7 +178,8 @@ def test_the_job_goes_on_without_its_agent(program, fault):
         Path("bin").mkdir()
         Path("bin/python3").write_text("#!/bin/sh\necho broken >&2\nexit 127\n")
         Path("bin/python3").chmod(0o755)
-        flags.append("--setup=PATH=$PWD/bin:$PATH")
+        # Frozen code asks python3 too, and passes on what that says.
+        flags += ["--setup=PATH=$PWD/bin:$PATH", "--no-freeze"]
     job = clusterq_json("submit", *flags, "--", *program)
     wait_until(lambda: log_of(job))
     has_samples = fault in ("killed", "stopped", "driver hangs")

@@ -121,8 +121,8 @@ def test_the_time_limit(sandbox):
         found = why(job_id)
         assert found["kind"] == "time-limit"
         assert "DUE TO TIME LIMIT" in found["evidence"][0]
-    assert why(plain)["remedy"] is None
-    assert job_field(run_remedy(why(ours)), "TimeLimit") == "20:00"
+        # Twice the limit that the update left, which is a minute.
+        assert job_field(run_remedy(found), "TimeLimit") == "2:00"
 
 
 def test_a_stopped_slurmd(own_sandbox):

@@ -80,6 +80,9 @@ def _is_slurms_choice(key: str, before: object, record: JobRecord) -> bool:
         return set(parse_dependency(value).terms) <= set(parse_dependency(earlier).terms)
     if key in ("partition", "qos") and set(value.split(",")) == set(earlier.split(",")):
         return True
+    if key == "nodes" and record.state in ("COMPLETING", "NODE_FAIL"):
+        # Slurm counts only the nodes that the job has yet to leave, or those that are still up.
+        return True
     if not record.has_started:
         return False
     if key in ("partition", "qos"):
@@ -115,9 +118,6 @@ def notice_changes(queued: Iterable[tuple[Run, Job]]) -> None:
         if run.folder not in known:
             known[run.folder] = KnownRequests(run)
         before = known[run.folder].of(min(task_numbers(job.task), default=None))
-        if job.state == "COMPLETING":
-            # A listing has only the nodes that the job has yet to leave.
-            record.request.pop("nodes", None)
         asked_gpus = before.get("gpus_per_node", 0) * before.get("nodes", 0)
         if differences(before, record) or (job.state == "PENDING" and asked_gpus not in (0, job.gpus)):
             changed[run.folder] = run
