@@ -107,7 +107,7 @@ def test_a_submit_drops_the_oldest_marks(freeze, project, tmp_path, monkeypatch)
 READS = """\
 name=conf.txt
 touch output
-cat conf.txt gone.txt; sed -n "1p" "$PWD/$name"; sh -c 'head -1 conf.txt'
+cat conf.txt gone.txt 2>&1; sed -n "1p" "$PWD/$name"; sh -c 'head -1 conf.txt'
 echo "$(< conf.txt)"; while read -r line; do echo "$line"; done < "$name"; tr a a < gone.txt; cat < /dev/null
 . ./vars.cfg; echo "$WORD"
 cp conf.txt copy; cat copy

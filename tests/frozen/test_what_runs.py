@@ -76,9 +76,9 @@ def test_a_checkout_that_removes_the_files_changes_nothing(freeze, project):
         "python asks.py",
     )
     jobs = [freeze(project, *command.split()) for command in commands]
-    # The kernel has to find a script that another one starts by its path.
-    git(project, "rm", "-rq", ".", ":!inner.sh")
-    assert [job.run() for job in jobs] == [["old"] * count for count in (4, 3, 3, 6, 1)]
+    jobs.append(freeze(project, body='sh posix.sh; A=1 "$PWD/train.py" | cat; ./posix.sh'))
+    git(project, "rm", "-rq", ".")
+    assert [job.run() for job in jobs] == [["old"] * count for count in (4, 3, 3, 6, 1, 13)]
 
 
 def test_a_changed_script_sees_what_it_would_see_without_the_copy(freeze, project, monkeypatch):

@@ -1,6 +1,6 @@
 """Works out how a job's shell text has to change, so that it does what it would do without the hooks.
 
-- A file that it sources, or reads by `<`, comes from the copy.
+- A file that it sources, starts by its path, or reads by `<` comes from the copy.
 - It reads its own PYTHONPATH, without the hooks, and whatever it sets gets them back in front.
 - In a frozen script, BASH_SOURCE names the original.
 
@@ -21,12 +21,13 @@ from clusterq.sbatch.shell.syntax import Code, syntax_error
 _TOOLS = "$CLUSTERQ_CODE/.clusterq"
 # In a subshell, this takes the hooks out of PYTHONPATH and puts them into $clusterq_hooks.
 _SPLIT = f'{{ set +x; }} 2> /dev/null; . "{_TOOLS}/split-path.sh"'
-_OF_INTEREST = re.compile(r"PYTHONPATH|BASH_SOURCE|<|(^|[\s;&|({])(source|\.)\s", re.MULTILINE)
+_OF_INTEREST = re.compile(r"PYTHONPATH|BASH_SOURCE|<|\.(sh|py)\b|(^|[\s;&|({])(source|\.)\s", re.MULTILINE)
 _ENVIRONMENT_SCRIPT = re.compile(r"(^|/)activate|conda\.sh|^[\"']?/etc/|bashrc|profile")
 _ASSIGNMENT = re.compile(r"""(?<![^\s;(&|,="'])PYTHONPATH=""")
 _NO_VALUE = re.compile(r"""(""|'')?(\s|;|$)""")
 # One line of names, variables and quotes that is no device, pattern or process substitution.
 _PLAIN_FILE = re.compile(r"""(?!["']?/dev/|.*PYTHONPATH)([\w./~$@%+,:=-]|\$\{\w+\}|"[^"\n\\]*"|'[^'\n]*')+""")
+_STARTS_SCRIPT = re.compile(r"""sh|dash|.*/.*\.(sh|py)["']?""")
 _TEXT_ONLY = ("comment", "raw_string", "ansi_c_string", "heredoc_body")
 
 
@@ -39,7 +40,7 @@ def shell_edits(text: str, original: str = "") -> list[Edit]:
     except TooComplex:
         return _bash_source_edits(text, original, None)
     own_name = _bash_source_edits(text, original, code)
-    edits = [*own_name, *_source_edits(code), *_python_path_edits(code)]
+    edits = [*own_name, *_start_edits(code), *_source_edits(code), *_python_path_edits(code)]
     edits += _input_edits(code, edits)
     # Bash has the last word on whether the grammar read the text rightly.
     if edits != own_name and syntax_error(edited(text, edits)):
@@ -73,6 +74,15 @@ def _bash_source_edits(text: str, original: str, code: Code | None) -> list[Edit
     is_run = f'[ "${{clusterq_main-}}" = {quote(original.rpartition("/")[2])} ]'
     name = f"{variable}={quote(original)}; ! {is_run} || {variable}=$0"
     return [(0, 0, f"{{ {name}; }} 2> /dev/null; "), *edits]
+
+
+def _start_edits(code: Code) -> Iterator[Edit]:
+    """Put start-script.sh before a script's name. It expands to nothing in a job whose files have not changed."""
+    for node in code.nodes():
+        name = node.child_by_field_name("name") if node.type == "command" else None
+        if name and not node.has_error and _STARTS_SCRIPT.fullmatch(code.text(name)):
+            starter = f'${{CLUSTERQ_CODE_EDITED+bash -p "{_TOOLS}/start-script.sh"}} '
+            yield name.start_byte, name.start_byte, starter
 
 
 def _source_edits(code: Code) -> Iterator[Edit]:

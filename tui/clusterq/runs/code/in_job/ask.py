@@ -1,4 +1,4 @@
-"""The job's shell runs this: `ask.py command WORDS`, `run WORDS`, `input FILE`, `body SCRIPT` or `script SCRIPT`."""
+"""The job's shell runs this: `ask.py command|run|start WORDS`, `input FILE`, or `body|script SCRIPT`."""
 
 import os
 import sys

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import sys
 
 from . import edits, index
@@ -81,6 +82,9 @@ def frozen_command(code: str, words: "list[str]") -> "tuple[list[str], bool]":
     """Return the command that a task is to run, and whether it may write files without leaving a mark."""
     files = FrozenFiles(code)
     interpreter = _interpreter_of(files, words[0])
+    if not interpreter and words[0].endswith(".sh") and files.changed_at(words[0]):
+        # A shell runs a script without a #! line itself.
+        interpreter = ["bash"]
     is_plain_shell = bool(interpreter) and os.path.basename(interpreter[0]) in ("sh", "dash")
     if interpreter and "/" in words[0] and (is_plain_shell or files.changed_at(words[0])):
         # The kernel would read the live file's first line, and the file may be gone.
@@ -114,11 +118,19 @@ def main(question: str, *arguments: str) -> int:
     try:
         if question == "run":
             return run_with_frozen_arguments(code, list(arguments))
+        if question == "start":
+            _become(frozen_command(code, list(arguments))[0])
         sys.stdout.buffer.write(os.fsencode(_answer(code, question, arguments)))
     except (OSError, ValueError, RuntimeError) as error:
         sys.stderr.write(f"clusterq: error: cannot read the job's frozen code: {error}\n")
         return _FAILED
     return 0
+
+
+def _become(words: "list[str]") -> None:
+    # Python ignores this signal, and the program would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execvp(words[0], words)
 
 
 def _answer(code: str, question: str, arguments: "tuple[str, ...]") -> str:

@@ -131,7 +131,7 @@ class FrozenFiles:
 
     def tell_of(self, path: str) -> None:
         """Say that a file is read as it was submitted. For code, that goes without saying."""
-        if not path.endswith(".py"):
+        if not path.endswith((".py", ".sh")):
             message = f"{path} has changed since the submit; the job reads it as it was submitted"
             self._tell(real_place(path), message)
 

@@ -17,6 +17,7 @@ from .files import FrozenFiles
 from .places import is_there
 
 _MOST_LINKS = 2000
+_MOST_TOLD = 10
 # The tools with which a shell reads a file.
 _READERS = """
     awk cat cmp comm cp cut diff egrep gawk grep head join jq
@@ -35,6 +36,9 @@ def prepare_for_shell(code: str, files: FrozenFiles) -> None:
         return
     changed = files.changed_paths()
     _touch(f"{edited}/names", {os.path.basename(path) for path in changed})
+    # A tool that reads one says nothing, since a script may capture its stderr.
+    for path in [path for path in changed if files.changed_at(path)][:_MOST_TOLD]:
+        files.tell_of(path)
     if changed:
         os.makedirs(f"{edited}/bin", exist_ok=True)
         for tool in filter(shutil.which, _READERS.split()):
@@ -107,7 +111,6 @@ def run_with_frozen_arguments(code: str, words: "list[str]") -> int:
     os.makedirs(parent, exist_ok=True)
     folders: dict[str, _StandInFolder] = {}
     for position, path in changed_arguments(files, words).items():
-        files.tell_of(path)
         real = os.path.realpath(os.path.dirname(path))
         if real not in folders:
             folders[real] = _StandInFolder(files, real, parent)
