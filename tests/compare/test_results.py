@@ -143,9 +143,32 @@ def test_a_large_sweep_gives_the_same_from_several_processes():
     assert [row["metrics"]["loss"] for row in rows] == list(range(110, 0, -1))
 
 
+@pytest.mark.parametrize("count", [2, 45], ids=["parsed", "skimmed"])
+def test_the_user_says_whether_low_or_high_is_best(count):
+    def log(peak):
+        values = [*range(10, 20), peak, *range(10, 20)]
+        return "".join(f"step {step} loss {value} fitness {value}.5\n" for step, value in enumerate(values))
+
+    folders = [ended_run(number, log=log(20 + number)).folder for number in range(1, count + 1)]
+    found = clusterq_json("compare", *folders, "--goal=loss=max", "--goal=fitness=max", "--sort=fitness.best")
+    assert found["goals"] == {"loss": "max", "fitness": "max"}
+    assert found["runs"][0]["best"] == {"loss": 20 + count, "fitness": 20.5 + count}
+
+
+def test_a_best_that_has_no_direction_asks_for_one(four):
+    with pytest.raises(BadInput, match="does not tell whether low or high"):
+        column_named(four, "lr.best")
+
+
+def test_a_training_runs_kl_is_not_a_quantizations():
+    found = compared(ended_run(1, log="step 1 reward 0.1 kl 0.0\nstep 2 reward 0.5 kl 0.2\n"))
+    assert (found.headline, found.goal_for("kl")) == (["reward"], None)
+
+
 def test_a_plans_own_pattern_counts_among_many_runs():
     plan = {"command": ["t.py"], "launch": {"metric_patterns": [r"@(?P<step>\d+)~(?P<loss>[\d.]+)"]}}
-    runs = [ended_run(number, plan, f"@1~9\n@2~{number}\n") for number in range(1, 46)]
+    runs = [ended_run(number, log=f"step 1 loss 9\nstep 2 loss {number}\n") for number in range(1, 41)]
+    runs += [ended_run(number, plan, f"@1~9\n@2~{number}\n") for number in range(41, 46)]
     assert [run.scores["loss"].last for run in compared(*runs).runs] == list(range(1, 46))
 
 

@@ -37,12 +37,27 @@ def test_arguments(command, expected):
 
 def test_shell_is_read_for_its_variables_and_flags():
     script = "#SBATCH --time=1:00\nLR=1e-4 # it's\nsrun t.py --lr $LR \\\n --wd 0.1; date\necho 'x\nt.py --n 2|tee a"
-    assert arguments.of_shell(script) == {"time": "1:00", "lr": "1e-4", "wd": "0.1", "n": "2"}
+    assert arguments.of_shell(script) == {"lr": "1e-4", "wd": "0.1", "n": "2"}
     assert arguments.of_shell('B=${1:-4}\nt.py --batch "$B"', ["8", "x"]) == {"batch": "8", "arg2": "x"}
     assert arguments.of_shell('t.py --lr 1 "$@"', ["--lr", "2"]) == {"lr": "2"}
     assert params_of(["bash", "-c", "t.py --wd 1; date"], ["bash", "-c", "t.py --wd 2; date"]) == [
         {"wd": "1"},
         {"wd": "2"},
+    ]
+
+
+def test_a_scripts_directives_are_kept_apart_from_its_programs_flags():
+    scripts = [
+        "#SBATCH -t 5 -e a.err -N 1\nt.py -e 10\n",
+        "#SBATCH --time=9 -e b.err --nodes=1\nt.py -e 20\n",
+    ]
+    runs = [
+        ended_run(number, files={"job.sbatch": script}, workload="script")
+        for number, script in enumerate(scripts, 1)
+    ]
+    assert [run.params for run in compared(*runs).runs] == [
+        {"e": "10", "time_limit": "5"},
+        {"e": "20", "time_limit": "9"},
     ]
 
 

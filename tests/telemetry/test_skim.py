@@ -6,6 +6,7 @@ import random
 import pytest
 
 from clusterq.telemetry.goals import best_of, goal_of
+from clusterq.telemetry.line_shapes import Forms
 from clusterq.telemetry.log_sampling import LogSource
 from clusterq.telemetry.skim import LogSkim
 from support.metrics import metrics_of
@@ -35,7 +36,7 @@ def summary(points_by_name):
 
 def both(tmp_path, text, samples=0):
     parsed = {name: series.points for name, series in metrics_of(tmp_path, text).series.items()}
-    return parsed, LogSkim([LogSource(tmp_path / "train.log")], {}, samples).series(is_complete=True)
+    return parsed, LogSkim([LogSource(tmp_path / "train.log")], Forms(), samples).series(is_complete=True)
 
 
 def test_every_form_of_line_is_skimmed_rightly_and_nearly_all_are_skimmed(tmp_path):
@@ -122,7 +123,7 @@ def test_samples_lie_on_the_curve_and_keep_every_evaluation(tmp_path):
 
 def test_a_growing_log_is_followed_and_half_a_number_is_not_taken(tmp_path):
     path, text = tmp_path / "train.log", "\n".join(lines_of(PLAIN)) + "\nstep 121 | loss 0.75 | lr 1e-4\n"
-    skim = LogSkim([LogSource(path)], {})
+    skim = LogSkim([LogSource(path)], Forms())
     for end in (900, text.rindex("0.75") + 1, len(text)):
         path.write_text(text[:end])
         found = skim.series(is_complete=False)
@@ -132,12 +133,14 @@ def test_a_growing_log_is_followed_and_half_a_number_is_not_taken(tmp_path):
 @pytest.mark.parametrize(
     ("goal", "names"),
     [
-        ("min", "loss eval_loss val/ppl dice_loss top1_error wer test_rmse FID val_bpb"),
+        ("min", "loss eval_loss val/ppl dice_loss top1_error wer test_rmse FID val_bpb objective"),
         ("max", "acc eval_accuracy val/acc1 Acc@5 ep_rew_mean f1 rougeL mAP50 top5 eval_exact_match pass@1"),
+        ("max", "objective/rlhf_reward objective/scores"),
         (
             None,
             "lr grad_norm loss_scale reward_std epoch tokens/s eval_runtime grad_acc error rewards/rejected",
         ),
+        (None, "kl objective/kl"),
     ],
 )
 def test_a_name_tells_whether_low_or_high_is_best(goal, names):

@@ -15,6 +15,7 @@ from clusterq.cli.output import out, print_json, print_table, say, state_text
 if TYPE_CHECKING:
     from clusterq.runs.tracking import TrackedJob
     from clusterq.services.compare.comparison import ComparedRun, Comparer, Comparison
+    from clusterq.telemetry.goals import Goal
 
 _PLOT_HEIGHT, _PLOT_WIDTH = 14, 120
 _PLOTTED_SETS = 4
@@ -36,6 +37,10 @@ def compare(
         typer.Option(
             "--metric", "-m", metavar="NAME", help="Show this metric, and plot the first. Repeatable."
         ),
+    ] = None,
+    goal: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=min|max", help="Say whether a metric is best low or high. Repeatable."),
     ] = None,
     sort: Annotated[
         str | None,
@@ -62,6 +67,7 @@ def compare(
 
     if as_csv and (as_json or diff):
         raise BadInput(f"--csv does not go with {'--json' if as_json else '--diff'}.", "Give one of them.")
+    goals = dict(map(_parse_goal, goal or []))
     members = find_members(references)
     if diff:
         jobs = members.jobs
@@ -70,19 +76,21 @@ def compare(
             jobs = sorted(jobs, key=lambda tracked: tracked.run.created if tracked.run else 0)
         _print_diffs(jobs, as_json=as_json)
         return
-    comparer = Comparer()
+    comparer = Comparer(goals)
     comparison = comparer.compare(members, may_fork=True)
     chosen = [comparison.metric_named(name) for name in dict.fromkeys(metric or [])]
-    shown = chosen or comparison.headline
+    with_goals = [comparison.metric_named(name) for name in goals]
+    shown = chosen or list(dict.fromkeys([*with_goals, *comparison.headline]))
     column = column_named(comparison, sort) if sort else None
     if column and column.metric and not chosen:
         shown = list(dict.fromkeys([column.metric, *shown]))
     # A program gets the runs as they were named, and a person the best first.
     if not column and shown and (top or not (as_json or as_csv)):
         column = column_named(comparison, f"{shown[0]}.last")
-    runs = (
-        in_order(comparison, column, reverse=reverse) if column else comparison.runs[:: -1 if reverse else 1]
-    )
+    if column:
+        runs = in_order(comparison, column, reverse=reverse)
+    else:
+        runs = comparison.runs[::-1] if reverse else comparison.runs
     runs = runs[:top]
     if as_json:
         print_json(export.as_json(comparison, runs, chosen or comparison.metrics))
@@ -95,6 +103,13 @@ def compare(
         _say_what_else(comparison, shown)
     for note in comparison.notes:
         say(note)
+
+
+def _parse_goal(text: str) -> tuple[str, "Goal"]:
+    name, _, goal = text.rpartition("=")
+    if not name or goal not in ("min", "max"):
+        raise BadInput(f"--goal {text} is not NAME=min or NAME=max.", "Write it as in: --goal elbo=max")
+    return name, "min" if goal == "min" else "max"
 
 
 def _print_runs(comparison: "Comparison", runs: list["ComparedRun"], metrics: list[str]) -> None:
@@ -142,9 +157,8 @@ def _print_plots(
         ]
         title = metric if len(entries) == len(having) else f"{metric} of the first {len(entries)} runs"
         if traces:
-            show(
-                title, plots.curves_plot(traces, metric, _PLOT_HEIGHT, plots.PlotOptions(log_scale)), entries
-            )
+            drawing = plots.curves_plot(traces, metric, _PLOT_HEIGHT, plots.PlotOptions(log_scale))
+            show(title, drawing, entries)
     for basis in list(comparison.bases or [""])[:_PLOTTED_SETS]:
         alike = [run for run in runs if run.results.basis and basis in ("", run.results.basis)]
         quality = plots.quality_metric(alike)

@@ -14,6 +14,8 @@ from clusterq_ptq.spec import run_files
 
 # This holds the records of the 10,000 requeues that a plan may ask for.
 _MAX_BYTES = 2 * 1024**2
+# A record of a longer attempt is damaged.
+_MAX_SECONDS = 10 * 365 * 86400
 
 
 class Attempt(NamedTuple):
@@ -56,7 +58,7 @@ def read_attempts(run: Run, task: str = "") -> dict[int, Attempt]:
                 with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
                     record = json.loads(line)
                     attempt = Attempt(int(record["started"]), int(record["time"]))
-                    if attempt.seconds >= 0:
+                    if 0 <= attempt.seconds < _MAX_SECONDS:
                         attempts[int(record["restarts"])] = attempt
     return attempts
 

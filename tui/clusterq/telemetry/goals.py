@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Literal
 
 from clusterq.telemetry import names
 
 Goal = Literal["min", "max"]
+GoalOf = Callable[[str], Goal | None]
 
 # Names are matched in lower case, with _ between their words.
 _LOW = re.compile(
@@ -32,8 +33,11 @@ def goal_of(name: str) -> Goal | None:
     words = names.words_of(name)
     if _NO_GOAL.search(words):
         return None
+    # Reinforcement learning prints its rewards under objective/.
+    if words.startswith("objective_") and "loss" not in words:
+        words = words.removeprefix("objective_")
     # A loss may be named after what it serves, as dice_loss is, and an error after a score, as top1_error is.
-    if names.is_loss(name) or (_LOW.search(words) and words not in ("err", "error")):
+    if names.is_loss(words) or (_LOW.search(words) and words not in ("err", "error")):
         return "min"
     return "max" if _HIGH.search(words) else None
 

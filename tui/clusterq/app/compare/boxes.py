@@ -10,7 +10,7 @@ from clusterq.app.compare.live import LiveComparison
 from clusterq.app.job.board import FRAME_COLUMNS, FRAME_LINES, Box, Row, shares
 from clusterq.app.widgets.table import WIDE
 from clusterq.app.wording import dotted
-from clusterq.services.compare.comparison import ComparedRun, Comparison, goal_for
+from clusterq.services.compare.comparison import ComparedRun, Comparison
 from clusterq.services.compare.results import QUALITY, SIZE
 from clusterq.views.compare import plots
 
@@ -74,7 +74,7 @@ def _curves_box(
         f"zoom {2**options.zoom}x" if options.zoom else "",
         "log scale" if options.log_scale else "",
     )
-    figure = [(_GOAL_WORDS[goal_for(scene.metric)], "dim")]
+    figure = [(_GOAL_WORDS[scene.comparison.goal_for(scene.metric)], "dim")]
     return Box(scene.metric, Group(drawing.plot, *legend), figure, [(note, "dim")])
 
 

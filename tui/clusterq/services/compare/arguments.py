@@ -38,7 +38,7 @@ def of_command(command: Sequence[str]) -> dict[str, str]:
 
 
 def of_shell(script: str, arguments: Sequence[str] = ()) -> dict[str, str]:
-    """Return the variables that a script sets, its directives, and the named arguments of its commands."""
+    """Return the variables that a script sets, and the named arguments of its commands."""
     settings = {f"arg{number}": word for number, word in enumerate(arguments, 1)}
     # A script that takes flags hands them on, as "$@".
     if any(_FLAG.fullmatch(word) or _ASSIGNMENT.fullmatch(word) for word in arguments):
@@ -46,7 +46,7 @@ def of_shell(script: str, arguments: Sequence[str] = ()) -> dict[str, str]:
     passed_on = set()
     for line in script.replace("\\\n", " ").splitlines():
         with suppress(ValueError):
-            lexer = shlex.shlex(line.removeprefix("#SBATCH"), posix=True, punctuation_chars=True)
+            lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
             lexer.whitespace_split = True
             for name, value in _parsed(list(lexer), numbered=False).items():
                 # `--lr $LR` takes the place of LR, so that it meets the lr of a run without a script.

@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from clusterq.base.errors import BadInput, did_you_mean
-from clusterq.services.compare.comparison import ComparedRun, Comparison, goal_for
+from clusterq.services.compare.comparison import ComparedRun, Comparison
 from clusterq.services.compare.results import QUALITY
 from clusterq.services.compare.settings import as_number
 from clusterq.telemetry.goals import Goal, best_of
@@ -33,10 +34,7 @@ class Column:
     kind: Kind
     value: Callable[[ComparedRun], Value]
     metric: str = ""
-
-    @property
-    def goal(self) -> Goal | None:
-        return goal_for(self.metric) if self.metric else None
+    goal: Goal | None = None
 
 
 def columns_of(comparison: Comparison, metrics: Sequence[str], *, only_telling: bool = False) -> list[Column]:
@@ -55,9 +53,11 @@ def columns_of(comparison: Comparison, metrics: Sequence[str], *, only_telling: 
     for metric in metrics:
         # A parameter such as lr is often printed as a metric too.
         is_taken = metric in param_names or metric in _FIXED_KEYS
-        columns.append(_last_column(metric, f"{metric}.last" if is_taken else metric))
-        if goal_for(metric) and comparison.has_curve(metric):
-            columns.append(_best_column(metric))
+        goal = comparison.goal_for(metric)
+        key = f"{metric}.last" if is_taken else metric
+        columns.append(Column(key, "last", partial(_last, metric), metric, goal))
+        if goal and comparison.has_curve(metric):
+            columns.append(Column(f"{metric}.best", "best", partial(_best, metric), metric, goal))
     if not only_telling or any(run.step for run in runs):
         columns.append(Column("step", "step", lambda run: run.step))
     columns.append(Column("seconds", "time", lambda run: run.time.seconds))
@@ -82,15 +82,12 @@ def _param_column(name: str) -> Column:
     return Column(f"param.{name}" if name in _FIXED_KEYS else name, "param", lambda run: run.params.get(name))
 
 
-def _last_column(metric: str, key: str) -> Column:
-    return Column(key, "last", lambda run: run.scores[metric].last if metric in run.scores else None, metric)
+def _last(metric: str, run: ComparedRun) -> float | None:
+    return run.scores[metric].last if metric in run.scores else None
 
 
-def _best_column(metric: str) -> Column:
-    def best(run: ComparedRun) -> float | None:
-        return run.scores[metric].best if metric in run.scores else None
-
-    return Column(f"{metric}.best", "best", best, metric)
+def _best(metric: str, run: ComparedRun) -> float | None:
+    return run.scores[metric].best if metric in run.scores else None
 
 
 def column_named(comparison: Comparison, name: str) -> Column:
@@ -108,6 +105,10 @@ def column_named(comparison: Comparison, name: str) -> Column:
             by_name.setdefault(other, by_name[key])
     in_lower_case = {key.lower(): column for key, column in by_name.items()}
     column_found = by_name.get(name) or in_lower_case.get(name.lower())
+    metric = name.removesuffix(".best")
+    if not column_found and metric in comparison.metrics:
+        fix = f"Add --goal {metric}=min or --goal {metric}=max."
+        raise BadInput(f"The name {metric} does not tell whether low or high is best.", fix)
     if not column_found:
         keys = [column.key for column in everything]
         fix = f"{did_you_mean(name, by_name)}There are {', '.join(keys[:30])}."
@@ -154,8 +155,8 @@ def _matches(run: ComparedRun, term: str) -> bool:
     job = run.tracked.job
     fields = {"id": job.id, "name": job.name, "state": job.state} | run.params
     values = {name.lower(): value.lower() for name, value in fields.items()}
-    name, _, alternatives = re.sub("[=:]", "=", term, count=1).partition("=")
-    if "=" not in term and ":" not in term:
+    name, has_value, alternatives = re.sub("[=:]", "=", term, count=1).partition("=")
+    if not has_value:
         return any(term in text for text in (*values.values(), *map(str.lower, run.params)))
     # A value that is still being typed hides nothing.
     if name not in values or not alternatives:
@@ -165,15 +166,17 @@ def _matches(run: ComparedRun, term: str) -> bool:
 
 def winners(comparison: Comparison, column: Column) -> set[str]:
     """Return the keys of the runs that have the column's best value, where some other run has a worse one."""
+    if not column.goal:
+        return set()
     values_by_basis: dict[str, dict[str, float]] = {}
-    for run in comparison.runs if column.goal else ():
+    for run in comparison.runs:
         value = column.value(run)
         if isinstance(value, int | float):
             basis = run.results.basis if column.metric in QUALITY else ""
             values_by_basis.setdefault(basis, {})[run.key] = value
     keys = set()
     for values in values_by_basis.values():
-        best = best_of(values.values(), column.goal or "min")
+        best = best_of(values.values(), column.goal)
         tied = {key for key, value in values.items() if value == best}
         if len(tied) < len(values):
             keys |= tied

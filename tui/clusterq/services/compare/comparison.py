@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -12,13 +13,12 @@ from clusterq.base.units import counted
 from clusterq.runs.attempts import TimeRun, size_of, time_run
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.compare.members import Members, identity
-from clusterq.services.compare.results import AGREEMENT, KL, PERPLEXITY, SIZE, Results, read_results
+from clusterq.services.compare.results import GOALS_OF_A_REPORT, Results, read_results
 from clusterq.services.compare.series import RunSeries, SeriesBook
 from clusterq.services.compare.settings import differences
 from clusterq.telemetry import names
 from clusterq.telemetry.goals import Goal, best_of, goal_of
 
-_GOALS_OF_A_REPORT: dict[str, Goal] = {SIZE: "min", KL: "min", AGREEMENT: "max", PERPLEXITY: "min"}
 _HEADLINE_METRICS = 3
 _NOTES_OF_A_KIND = 3
 _RUNS_WORTH_A_FORK, _RUNS_BEFORE_A_FORK = 100, 4
@@ -31,6 +31,7 @@ class Score(NamedTuple):
     best: float | None = None
     # How many points were read. A skim reads few, but more than one of any curve.
     points: int = 1
+    goal: Goal | None = None
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,6 @@ class ComparedRun:
         return [name for name, score in self.scores.items() if not math.isfinite(score.last)]
 
 
-def goal_for(metric: str) -> Goal | None:
-    return _GOALS_OF_A_REPORT.get(metric) or goal_of(metric)
-
-
 @dataclass(frozen=True)
 class Comparison:
     runs: list[ComparedRun]
@@ -80,14 +77,25 @@ class Comparison:
         return {name: lengths[name] for name, _ in run_counts.most_common()}
 
     @cached_property
+    def _goals(self) -> dict[str, Goal]:
+        goals = {}
+        for run in self.runs:
+            goals.update({name: score.goal for name, score in run.scores.items() if score.goal})
+        return goals
+
+    def goal_for(self, metric: str) -> Goal | None:
+        return self._goals.get(metric)
+
+    @cached_property
     def headline(self) -> list[str]:
         """The few metrics that are shown unasked. The first is the one that runs are judged by."""
-        if KL in self._lengths or SIZE in self._lengths:
-            return [name for name in (KL, AGREEMENT, PERPLEXITY, SIZE) if name in self._lengths]
+        reported = {name for run in self.runs for name in run.results.figures}
+        if reported & GOALS_OF_A_REPORT.keys():
+            return [name for name in GOALS_OF_A_REPORT if name in reported]
         held_out = {name: length for name, length in self._lengths.items() if names.is_evaluation(name)}
         training = {name: length for name, length in self._lengths.items() if name not in held_out}
-        scores = [name for name in held_out if goal_for(name) and not names.is_loss(name)]
-        others = [name for name in training if goal_for(name) and not names.is_loss(name)]
+        scores = [name for name in held_out if self.goal_for(name) and not names.is_loss(name)]
+        others = [name for name in training if self.goal_for(name) and not names.is_loss(name)]
         loss = names.choose_loss(training)
         ranked = [names.choose_loss(held_out), *scores[:1], loss, *scores[1:], *others]
         chosen = [name for name in ranked if name] or list(self._lengths)
@@ -96,7 +104,7 @@ class Comparison:
     @cached_property
     def metrics(self) -> list[str]:
         """Every metric: the headline's, the other measures, and then the rest."""
-        return list(dict.fromkeys([*self.headline, *filter(goal_for, self._lengths), *self._lengths]))
+        return list(dict.fromkeys([*self.headline, *filter(self.goal_for, self._lengths), *self._lengths]))
 
     @property
     def default_metric(self) -> str:
@@ -141,8 +149,10 @@ class Comparison:
 class Comparer:
     """It reads an ended run once, and of any other only what is new. One thread at a time may use it."""
 
-    def __init__(self) -> None:
-        self.series = SeriesBook()
+    def __init__(self, goals: Mapping[str, Goal] | None = None) -> None:
+        """`goals` are the user's word on which metrics should be low or high, whatever their names suggest."""
+        self._goals = dict(goals or {})
+        self.series = SeriesBook(self._goal_of)
         self._ended: dict[str, ComparedRun] = {}
         self._params: dict[tuple[str, ...], list[dict[str, str]]] = {}
 
@@ -166,6 +176,9 @@ class Comparer:
         first = list(map(read, pairs[:_RUNS_BEFORE_A_FORK]))
         return Comparison(first + map_in_processes(read, pairs[_RUNS_BEFORE_A_FORK:]), members.notes)
 
+    def _goal_of(self, metric: str) -> Goal | None:
+        return self._goals.get(metric) or goal_of(metric)
+
     def _params_of(self, members: Members) -> list[dict[str, str]]:
         keys = tuple(map(identity, members.jobs))
         if keys not in self._params:
@@ -182,17 +195,18 @@ class Comparer:
         if tracked.source == "run" and "damaged" in tracked.job.reason:
             problem = tracked.job.reason
         series = self.series.for_table(tracked)
-        scores = _scores_of(series) | {name: Score(value) for name, value in results.figures.items()}
+        scores = self._scores_of(series, results)
         step = max((points[-1][0] for points in series.points.values() if points), default=None)
         _, gpus = size_of(tracked)
         return ComparedRun(tracked, params, scores, step, time, gpus, results, series.is_sampled, problem)
 
-
-def _scores_of(series: RunSeries) -> dict[str, Score]:
-    scores = {}
-    for name, points in series.points.items():
-        if points:
-            goal = goal_of(name)
-            best = best_of((value for _, value in points), goal) if goal else None
-            scores[name] = Score(points[-1][1], best, len(points))
-    return scores
+    def _scores_of(self, series: RunSeries, results: Results) -> dict[str, Score]:
+        scores = {}
+        for name, points in series.points.items():
+            if points:
+                goal = self._goal_of(name)
+                best = best_of((value for _, value in points), goal) if goal else None
+                scores[name] = Score(points[-1][1], best, len(points), goal)
+        for name, value in results.figures.items():
+            scores[name] = Score(value, goal=self._goal_of(name) or GOALS_OF_A_REPORT.get(name))
+        return scores

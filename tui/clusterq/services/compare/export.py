@@ -6,14 +6,14 @@ from typing import Any, TextIO
 
 from clusterq.base.spreadsheet import CsvCell, number_or_text, write_csv
 from clusterq.services.compare.columns import Column, columns_of
-from clusterq.services.compare.comparison import ComparedRun, Comparison, goal_for
+from clusterq.services.compare.comparison import ComparedRun, Comparison
 from clusterq.services.compare.settings import COMMIT
 
 
 def as_json(comparison: Comparison, runs: Sequence[ComparedRun], metrics: Sequence[str]) -> dict[str, Any]:
     return {
         "runs": [_run_as_json(run, metrics) for run in runs],
-        "goals": {name: goal_for(name) for name in metrics},
+        "goals": {name: comparison.goal_for(name) for name in metrics},
         "notes": [note.strip() for note in comparison.notes],
     }
 

@@ -12,17 +12,18 @@ from clusterq.logs.reader import LogFile
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.compare.members import identity
 from clusterq.slurm.jobs import Job, list_jobs
-from clusterq.telemetry.goals import goal_of
+from clusterq.telemetry.goals import GoalOf, goal_of
 from clusterq.telemetry.job_sources import EventFileFinder, log_sources, patterns_of
 from clusterq.telemetry.line_reading import LineReader
+from clusterq.telemetry.line_shapes import Forms
 from clusterq.telemetry.log_sampling import LogSource
 from clusterq.telemetry.metrics import Point
 from clusterq.telemetry.metrics_reader import MetricsReader
-from clusterq.telemetry.skim import Forms, LogSkim
+from clusterq.telemetry.skim import LogSkim
 
 # All of a comparison's logs together are parsed whole up to this size, which takes about half a second.
 _WHOLE_BYTES = 1536 * 1024
-# With more runs than this, even the shortest log is skimmed, and the runs of one program are taken to log alike.
+# With more runs than this, even the shortest log is skimmed, and the runs of one sweep or array are taken to log alike.
 _FEW_RUNS = 40
 _PROBED_RUNS = 3
 _WHOLE_BYTES_OF_A_CURVE = 32 * 1024
@@ -55,7 +56,7 @@ class _Reader:
         return job.has_ended or not any(source.was_replaced() for source in self.sources)
 
 
-def _final_results(sources: list[LogSource]) -> dict[str, list[Point]]:
+def _final_results(sources: list[LogSource], goal_of: GoalOf) -> dict[str, list[Point]]:
     """Return the measures at the end of a log that has no curves, such as one `accuracy: 0.93`."""
     results = {}
     for source in sources:
@@ -74,8 +75,8 @@ def _final_results(sources: list[LogSource]) -> dict[str, list[Point]]:
 class SeriesBook:
     """It remembers how far each log has been read. One thread at a time may use it."""
 
-    def __init__(self) -> None:
-        self._forms: Forms = {}
+    def __init__(self, goal_of: GoalOf = goal_of) -> None:
+        self._forms = Forms(goal_of)
         self._readers: dict[str, _Reader] = {}
         self._curve_readers = OrderedDict[str, _Reader]()
         self._probes = defaultdict[str, list[bool]](list)
@@ -119,7 +120,7 @@ class SeriesBook:
                 reader = readers[key] = self._open(tracked, whole_bytes, samples)
             series = self._poll(reader, tracked)
             if not series.points and job.state == "COMPLETED":
-                return RunSeries(_final_results(reader.sources))
+                return RunSeries(_final_results(reader.sources, self._forms.goal_of))
             return series
         return RunSeries({})
 
@@ -141,7 +142,7 @@ class SeriesBook:
     def _needs_parser(self, tracked: TrackedJob) -> bool:
         """Tell whether the job has patterns of its own or TensorBoard's files, of which a skim knows nothing."""
         run, is_few = tracked.run, self._run_count <= _FEW_RUNS
-        probes = self._probes[run.group if run and run.group else tracked.job.name]
+        probes = self._probes[run.group if run and run.group else tracked.job.parent_id]
         if not is_few and (any(probes) or len(probes) >= _PROBED_RUNS):
             return any(probes)
         finder = EventFileFinder(self._queue_of)

@@ -30,7 +30,11 @@ _NO_SETTINGS = re.compile(
     r"name|description|after|output_path|\w+\.export_dir"
     r"|resources\.(?:dependency|array|output|error|mail_\w+|nodes|gpus_per_node|partition)"
 )
-_DIRECTIVES_OF_NO_SETTING = ("job_name", "J", "output", "o", "error", "e", "dependency", "array")
+_DIRECTIVES_OF_NO_SETTING = re.compile(
+    r"job_name|output|error|dependency|array|mail_\w+|nodes|partition|[JoedaNp]"
+)
+_DIRECTIVE = re.compile(r"^#SBATCH(.*)", re.MULTILINE)
+_DIRECTIVE_TITLES = {"t": "time_limit", "time": "time_limit", "c": "cpus_per_task", "n": "ntasks"}
 _TELLING_DEFAULTS = re.compile(r"resources\.gpu_type|runtime\..*|quantize\..*")
 _TITLES = {"resources.time": "time_limit"}
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9]\d*)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
@@ -181,9 +185,11 @@ def _of_script(run: Run) -> dict[str, str]:
     """Return the settings of a user's own script. sbatch's options override its directives."""
     call = ScriptCall.load(run.folder) or ScriptCall(run.script, run.workdir)
     script = read_head(run.folder / run_files.SCRIPT, _SCRIPT_BYTES).decode(errors="replace")
-    named = arguments.of_shell(f"{script}\n{shlex.join(call.options)}", call.arguments)
-    for name in _DIRECTIVES_OF_NO_SETTING:
-        named.pop(name, None)
+    named = arguments.of_shell(script, call.arguments)
+    for line in [*_DIRECTIVE.findall(script), shlex.join(call.options)]:
+        for name, value in arguments.of_shell(line).items():
+            if not _DIRECTIVES_OF_NO_SETTING.fullmatch(name):
+                named[_DIRECTIVE_TITLES.get(name, name)] = value
     return {arguments.PROGRAM: Path(call.script).name or "--wrap"} | named
 
 

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from clusterq.base.text import printable
-from clusterq.services.compare.comparison import ComparedRun, goal_for
+from clusterq.services.compare.comparison import ComparedRun
 from clusterq.services.compare.results import KL, PERPLEXITY, SIZE
 from clusterq.telemetry import names
 from clusterq.views.compare.cells import metric_text, size_text
@@ -57,15 +57,15 @@ def curves_plot(traces: Sequence[Trace], metric: str, height: int, options: Plot
         if points:
             lines[trace.letter] = points
     # An evaluation is a mean already, and an average would lag far behind a curve of few points.
-    is_dense = max(map(len, lines.values()), default=0) >= _POINTS_TO_SMOOTH and not names.is_evaluation(
-        metric
-    )
-    if options.smoothing and is_dense:
+    is_dense = any(len(points) >= _POINTS_TO_SMOOTH for points in lines.values())
+    if options.smoothing and is_dense and not names.is_evaluation(metric):
         lines = {letter: smoothed(points, options.smoothing) for letter, points in lines.items()}
         notes.append(f"smoothing {options.smoothing}")
     if not lines:
         return Drawing(Text(f"These runs have no finite value of {printable(metric)}.", "dim"))
-    ceiling = math.inf if options.log_scale else _ceiling(metric, list(lines.values()))
+    goals = {trace.run.scores[metric].goal for trace in traces if metric in trace.run.scores}
+    may_explode = "min" in goals and not options.log_scale
+    ceiling = _ceiling(list(lines.values())) if may_explode else math.inf
     if any(value > ceiling for points in lines.values() for _, value in points):
         notes.append(f"cut off at {metric_text(metric, ceiling)}")
     first = min(points[0][0] for points in lines.values())
@@ -87,10 +87,10 @@ def curves_plot(traces: Sequence[Trace], metric: str, height: int, options: Plot
     return Drawing(Plot(layers, height, x_label="{:,.0f}".format, log_y=options.log_scale), ", ".join(notes))
 
 
-def _ceiling(metric: str, lines: list[list[Point]]) -> float:
+def _ceiling(lines: list[list[Point]]) -> float:
     """Return the highest value to draw: that of the runs which did not explode."""
     first_values = [points[0][1] for points in lines]
-    if goal_for(metric) != "min" or min(first_values) <= 0 or min(map(len, lines)) < 2:
+    if min(first_values) <= 0 or min(map(len, lines)) < 2:
         return math.inf
     # Runs that all rise have no outlier among them.
     usual = max(median(first_values), min(points[-1][1] for points in lines))
