@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 from clusterq.plan.launchers import LAUNCHERS
+from clusterq.services.editing import dependency
 from clusterq.services.editing.apply import apply_edit
 from clusterq.services.editing.prepare import prepare_edit
 from clusterq.services.jobs import find_and_record
 from clusterq.slurm.commands import SlurmRefused
+from clusterq.slurm.dependencies import list_waiting
 from clusterq.slurm.requests import updates_fully
 from support.cluster import job_field, log_of, slurm, wait_for_state, wait_until
 from support.queue import HELD, call, call_json, held, request_of, resubmitted, sbatch_held
@@ -107,6 +109,14 @@ def test_dependencies_change_but_never_form_a_cycle(sandbox):
     slurm("scontrol", "update", f"JobId={second}", "Dependency=")
     assert request_of(third)["dependency"] == ""
     assert "dependency" not in resubmitted(third) | resubmitted(second)
+
+
+def test_the_queue_is_read_once_for_a_dependency_on_many_jobs(sandbox, monkeypatch):
+    *awaited, last = (sbatch_held("true") for _ in range(5))
+    listings = []
+    monkeypatch.setattr(dependency, "list_waiting", lambda: listings.append(1) or list_waiting())
+    call("edit", last, f"-dafterok:{':'.join(awaited)}")
+    assert len(listings) == 1
 
 
 def test_a_stage_is_made_to_come_after_another_job(sandbox):

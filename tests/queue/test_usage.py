@@ -35,6 +35,15 @@ def test_hours_are_split_at_the_ends_of_months():
     ]
 
 
+def test_an_array_counts_in_the_line_only_up_to_its_limit(sandbox):
+    blocker = slurm("sbatch", "--parsable", "-N2", "--exclusive", "--wrap=sleep 600")
+    wait_for_state(blocker, "RUNNING")
+    slurm("sbatch", "--array=1-50%2", "--wrap=true")
+    later = slurm("sbatch", "--parsable", "--wrap=true")
+    (place,) = call_json("usage", later)["waiting"]
+    assert (place["place"], place["in_line"]) == (3, 3)
+
+
 def test_the_place_in_the_queue_and_a_remedy_that_keeps_it(sandbox):
     blocker = call_json(
         "submit", "--launcher=srun", "--no-agent", "-N2", "--gpus-per-node=2", "--", "sleep", "600"

@@ -33,7 +33,7 @@ def edit(
     from clusterq.runs.names import job_to_change
     from clusterq.services.editing.apply import apply_edit
     from clusterq.services.editing.prepare import as_changes, prepare_edit
-    from clusterq.services.editing.targets import named_id
+    from clusterq.services.editing.targets import named_id, with_noun
     from clusterq.services.jobs import find_and_record
 
     asked, meant = as_changes(flags), job_to_change(job)
@@ -56,7 +56,8 @@ def edit(
     elif not edit.updates:
         out.print(f"Job {edit.job_id} already asks for that.", soft_wrap=True)
     else:
-        out.print(f"{'Would change' if dry_run else 'Changed'} job {edit.job_id}:", soft_wrap=True)
+        verb = "Would change" if dry_run else "Changed"
+        out.print(f"{verb} {with_noun(edit.job_id, edit.parts)}:", soft_wrap=True)
         for name, change in edit.in_words():
             out.print(printable(f"  {name}: {change}"), soft_wrap=True)
     if meant.namesakes:

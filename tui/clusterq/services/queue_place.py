@@ -184,7 +184,9 @@ def _places(waiting: Sequence[Job], user: str) -> list[Place]:
         own = factors.get((entry.raw_id, entry.partition), {})
         near = range(max(index - _NEIGHBOURS, 0), min(index + _NEIGHBOURS, len(entries)))
         around = [(counts[other] + 1, entries[other]) for other in near] if len(waiting) == 1 else []
-        return Place(job, entry.partition, entry.priority, own, place, counts[-1], is_partial, around)
+        # A task beyond its array's limit is not among those counted.
+        in_line = max(counts[-1], place or 0)
+        return Place(job, entry.partition, entry.priority, own, place, in_line, is_partial, around)
 
     places = []
     for job in waiting:

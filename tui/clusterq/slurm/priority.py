@@ -40,7 +40,9 @@ class InLine(NamedTuple):
 
     @property
     def jobs(self) -> int:
-        return task_count(self.id)
+        """Count those that could start before a later job. The tasks beyond an array's limit let it pass."""
+        limit = re.search(r"%(\d+)", self.id)
+        return min(task_count(self.id), int(limit[1])) if limit and int(limit[1]) else task_count(self.id)
 
     @property
     def order(self) -> tuple[int, int, int]:

@@ -76,9 +76,7 @@ def parse_records(text: str) -> list[JobRecord]:
     for fields in scontrol.records(_FREE_TEXT.sub("", text), "JobId"):
         if "JobState" in fields:
             tasks = fields.get("ArrayTaskId", "").partition("%")[0]
-            found.append(
-                JobRecord(fields["JobId"], tasks, fields.get("JobState", ""), _request(fields), fields)
-            )
+            found.append(JobRecord(fields["JobId"], tasks, fields["JobState"], _request(fields), fields))
     return found
 
 
@@ -149,7 +147,7 @@ def update_settings(record: JobRecord, wanted: Request, keys: Collection[str]) -
 def _gres(record: JobRecord, wanted: Request) -> str:
     """Return all that the job needs on each node, since an update replaces the whole list."""
     entries = [_GRES_PREFIX.sub("", entry) for entry in _text(record.fields, "TresPerNode").split(",")]
-    others = [entry for entry in entries if entry and not re.match(r"gpu\b", entry)]
+    others = [entry for entry in entries if entry and re.split("[:=]", entry)[0] != "gpu"]
     gpus = ":".join(filter(None, ["gpu", wanted["gpu_type"], str(wanted["gpus_per_node"])]))
     return ",".join([gpus, *others])
 

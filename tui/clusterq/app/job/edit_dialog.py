@@ -28,7 +28,7 @@ from clusterq.runs.amendments import Changes
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.editing.apply import apply_edit
 from clusterq.services.editing.prepare import Edit, as_changes, prepare_edit
-from clusterq.services.editing.targets import find_targets, name_of
+from clusterq.services.editing.targets import find_targets, name_of, with_noun
 
 # Each check asks the controller, so it waits until the typing stops.
 _PAUSE_SECONDS = 0.7
@@ -50,6 +50,9 @@ _LABELS = {f"resources.{name}": label for name, label in _FIELDS.items()} | {"af
 # Launch has shapes to adopt, and this dialog has none.
 _ABOUT_SHAPES = re.compile(r"[;.] `clusterq fit` lists[^.]*")
 _HINT = "It keeps its id and its place in the queue. CPUs and memory that were defaults follow the GPUs."
+_HINT_WHILE_RUNNING = (
+    "It runs, so only its time limit can change. Anyone may lower it, and only an operator raise it."
+)
 
 
 class Outcome(NamedTuple):
@@ -76,7 +79,7 @@ class EditDialog(Dialog[Outcome]):
     def __init__(self, parts: Sequence[TrackedJob], present: dict[str, str | None]) -> None:
         """`present` has each field's value, or None where the jobs differ."""
         self._parts, self._job_id = parts, name_of(parts)
-        super().__init__(f"Edit job {self._job_id}")
+        super().__init__(f"Edit {with_noun(self._job_id, parts)}")
         self._present = {name: value or "" for name, value in present.items()}
         jobs = {(part.job.parent_id, part.run.folder if part.run else None) for part in parts}
         self._is_one_job = len(jobs) == 1
@@ -86,7 +89,8 @@ class EditDialog(Dialog[Outcome]):
                 value, "various" if value is None else "", compact=True, id=f"edit-{name}"
             )
             self._inputs[name].cursor_blink = False
-        self._verdict = TextPane(Text(_HINT, "dim"), id="edit-verdict")
+        self._hint = Text(_HINT if "nodes" in present else _HINT_WHILE_RUNNING, "dim")
+        self._verdict = TextPane(self._hint, id="edit-verdict")
         self._pause: Timer | None = None
         self._is_sending = self._is_refused = self._can_force = False
 
@@ -137,7 +141,7 @@ class EditDialog(Dialog[Outcome]):
     async def _check(self, force: bool = False) -> Edit | None:
         try:
             if not (asked := self._asked()):
-                self._show(Text(_HINT, "dim"))
+                self._show(self._hint)
                 return None
             edit = await in_thread(lambda: prepare_edit(self._parts, self._job_id, asked, force=force))
         except ClusterqError as error:
@@ -199,7 +203,11 @@ async def _send(app: BaseApp, edit: Edit) -> None:
         app.queue.hurry()
     changes = ", ".join(f"{name} {change}" for name, change in edit.in_words())
     app.notify(
-        printable(f"Changed job {edit.job_id}: {changes}." if changes else "Nothing had to be changed.")
+        printable(
+            f"Changed {with_noun(edit.job_id, edit.parts)}: {changes}."
+            if changes
+            else "Nothing had to be changed."
+        )
     )
     for finding in [*edit.findings, *notes]:
         if finding.severity == "warning":

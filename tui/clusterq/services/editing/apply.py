@@ -125,9 +125,12 @@ def _put_back(updates: list[Update]) -> str:
     stuck = set()
     for update in updates:
         target = update.target
-        if names := _differing(update):
-            _update(target, target.record.request, names)
-            stuck |= {f"{name} of job {target.job_id}" for name in _differing(update)}
+        try:
+            if names := _differing(update):
+                _update(target, target.record.request, names)
+                stuck |= {f"{name} of job {target.job_id}" for name in _differing(update)}
+        except SlurmUnreachable:
+            return f"Slurm then stopped answering, so job {target.job_id} may keep a part of the change."
     if stuck:
         return f"Slurm kept a part, and would not put it back: the {', the '.join(sorted(stuck))}."
     return "Nothing was changed."
@@ -149,21 +152,17 @@ def _record(edit: Edit, update: Update, records: list[JobRecord]) -> list[Findin
     target, notes = update.target, []
     tasks = set[int]().union(*(task_numbers(record.tasks) for record in records)) & target.tasks
     if not records or tasks != target.tasks:
-        late = (
-            f"{target.tracked.job.parent_id}_[{number_ranges(target.tasks - tasks)}]"
-            if tasks
-            else target.job_id
-        )
+        late = target.job_id
+        if tasks:
+            late = f"{target.tracked.job.parent_id}_[{number_ranges(target.tasks - tasks)}]"
         notes.append(Finding("started", "warning", f"Job {late} started meanwhile, with the old request."))
     if not records:
         return notes
     taken = {name: records[0].request.get(name, value) for name, value in update.wanted.items()}
     for name, value in taken.items():
-        if (
-            name != "dependency"
-            and not records[0].has_started
-            and not is_same(name, value, update.wanted[name])
-        ):
+        # Slurm drops a dependency that is met, and settles other values when the job starts.
+        is_comparable = name != "dependency" and not records[0].has_started
+        if is_comparable and not is_same(name, value, update.wanted[name]):
             notes.append(
                 Finding("adjusted", "warning", f"Slurm made the {name} {value}, not {update.wanted[name]}.")
             )

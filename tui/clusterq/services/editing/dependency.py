@@ -1,7 +1,9 @@
 """The checks of a new dependency. Slurm takes one on a job that it does not know, and then does not wait."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache, cached_property
 
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding
@@ -14,7 +16,22 @@ _TERM = re.compile(
 )
 
 
-def check_dependency(target: Target, dependency: str) -> Iterator[Finding]:
+class QueueOnce:
+    """What the checks ask of the queue. An edit of many jobs, or one that names many, asks each thing once."""
+
+    def __init__(self) -> None:
+        self.jobs_of = cache(lambda job_id: list_jobs(job_id=job_id))
+
+    @cached_property
+    def awaited_by(self) -> dict[str, set[str]]:
+        """The jobs that each waiting job or array waits for."""
+        awaited = defaultdict[str, set[str]](set)
+        for job in list_waiting():
+            awaited[parent_id_of(job.id)].update(term.job_id for term in job.dependency.terms)
+        return awaited
+
+
+def check_dependency(target: Target, dependency: str, queue: QueueOnce) -> Iterator[Finding]:
     terms = re.split(r"[,?]", dependency) if dependency else []
     if not all(map(_TERM.fullmatch, terms)) or ("," in dependency and "?" in dependency):
         raise BadInput(
@@ -25,17 +42,17 @@ def check_dependency(target: Target, dependency: str) -> Iterator[Finding]:
         kind, *awaited = term.split(":")
         for named in awaited:
             job_id = named.partition("+")[0].removesuffix("_*")
-            if cause := _why_not(target, kind, job_id):
+            if cause := _why_not(target, kind, job_id, queue):
                 # Of alternatives, another may yet be met.
                 is_fatal = "?" not in dependency or "itself" in cause
                 yield Finding("dependency", "error" if is_fatal else "warning", cause, "Name another job.")
 
 
-def _why_not(target: Target, kind: str, job_id: str) -> str:
-    if path := _path_back(target, job_id):
+def _why_not(target: Target, kind: str, job_id: str, queue: QueueOnce) -> str:
+    if path := _path_back(target, job_id, queue):
         through = f", through {' and '.join(path[:-1])}" if path[:-1] else ""
         return f"Job {target.job_id} would wait for itself{through}."
-    jobs = list_jobs(job_id=job_id)
+    jobs = queue.jobs_of(job_id)
     if not jobs:
         return f"Job {job_id} is not in the queue, so Slurm cannot wait for it."
     failed = [job for job in jobs if job.has_ended and job.state != "COMPLETED"]
@@ -46,18 +63,13 @@ def _why_not(target: Target, kind: str, job_id: str) -> str:
     return ""
 
 
-def _path_back(target: Target, job_id: str) -> list[str]:
+def _path_back(target: Target, job_id: str, queue: QueueOnce) -> list[str]:
     """Return the jobs by which the awaited one waits for the target, ending with the target, if it does."""
     own_id = target.tracked.job.parent_id
     task = job_id.partition("_")[2]
     if parent_id_of(job_id) == own_id:
         # One task may wait for another of its array.
         return [] if task and int(task) not in target.tasks else [own_id]
-    awaited_by: dict[str, set[str]] = {}
-    for job in list_waiting():
-        awaited_by.setdefault(parent_id_of(job.id), set()).update(
-            term.job_id for term in job.dependency.terms
-        )
     paths, seen = [[parent_id_of(job_id)]], set()
     while paths:
         path = paths.pop()
@@ -65,5 +77,5 @@ def _path_back(target: Target, job_id: str) -> list[str]:
             return path
         if path[-1] not in seen:
             seen.add(path[-1])
-            paths += [[*path, further] for further in awaited_by.get(path[-1], ())]
+            paths += [[*path, further] for further in queue.awaited_by.get(path[-1], ())]
     return []

@@ -79,6 +79,7 @@ def has_plan(target: Target) -> bool:
 def new_plan(target: Target, asked: Changes, planner: Planner) -> NewPlan:
     values, defaulted = _as_it_stands(target)
     asked = _with_own_shape(asked, target.record.request)
+    # A draft's defaults keep within the account's limits only once those have been read.
     cluster, _ = planner.connect(), planner.account_limits
     before, needs, following = planner.draft(values), None, []
     if reshapes := bool(asked.keys() - _STANDS_ALONE):

@@ -15,7 +15,7 @@ from clusterq.runs.amendments import Changes
 from clusterq.runs.lookup import require_known_state
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.editing.after import new_after
-from clusterq.services.editing.dependency import check_dependency
+from clusterq.services.editing.dependency import QueueOnce, check_dependency
 from clusterq.services.editing.new_plan import has_plan, new_plan
 from clusterq.services.editing.script_fit import check_script, check_warning_time
 from clusterq.services.editing.targets import Target, find_targets
@@ -100,8 +100,9 @@ def prepare_edit(parts: Sequence[TrackedJob], job_id: str, asked: Changes, *, fo
         raise BadInput("There is nothing to change.", "Give a flag, such as -t 8:00:00, -p, -N or -d.")
     require_known_state(list(parts))
     edit, planner = Edit(job_id, asked, parts=parts, is_forced=force), Planner()
+    queue = QueueOnce()
     for target in _targets_to_change(edit):
-        _add_update(edit, target, planner)
+        _add_update(edit, target, planner, queue)
     edit.findings = list(dict.fromkeys(edit.findings))
     return edit
 
@@ -127,7 +128,7 @@ def _targets_to_change(edit: Edit) -> list[Target]:
     raise BadInput(f"Job {edit.job_id} has ended, so it cannot be changed.", fix)
 
 
-def _add_update(edit: Edit, target: Target, planner: Planner) -> None:
+def _add_update(edit: Edit, target: Target, planner: Planner, queue: QueueOnce) -> None:
     asked = edit.asked
     plan = new_plan(target, {key: value for key, value in asked.items() if key != "after"}, planner)
     if after := new_after(target, asked):
@@ -146,12 +147,11 @@ def _add_update(edit: Edit, target: Target, planner: Planner) -> None:
     else:
         edit.findings += _check_time_left(target, plan.wanted["time"])
     if "dependency" in plan.wanted:
-        edit.findings += check_dependency(target, plan.wanted["dependency"])
-    if (
-        not has_plan(target)
-        and "gpus_per_node" in plan.wanted
-        and not plan.wanted.keys() & {"mem", "cpus_per_task"}
-    ):
+        edit.findings += check_dependency(target, plan.wanted["dependency"], queue)
+    changes_only_gpus = "gpus_per_node" in plan.wanted and plan.wanted.keys().isdisjoint(
+        {"mem", "cpus_per_task"}
+    )
+    if changes_only_gpus and not has_plan(target):
         edit.findings.append(
             Finding("share", "note", "Its CPUs and memory stay as they are.", "-c and --mem change them.")
         )

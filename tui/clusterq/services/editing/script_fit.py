@@ -89,9 +89,9 @@ def check_script(target: Target, asked: Changes, plan: NewPlan) -> list[Finding]
 def _script_of(target: Target) -> str:
     """Return what will run. A sweep's array only hands on to the script in each run's directory."""
     run = target.tracked.run
-    if run and run.task:
-        return (run.folder / run_files.SCRIPT).read_text(errors="replace")
-    with suppress(ClusterqError):
+    with suppress(ClusterqError, OSError):
+        if run and run.task:
+            return (run.folder / run_files.SCRIPT).read_text(errors="replace")
         return read_batch_script(target.record.raw_id)
     # An allocation has no script, and another user's is not shown.
     return ""

@@ -33,7 +33,7 @@ class Target:
 
     @property
     def runs(self) -> list[Run]:
-        return list({part.run.folder: part.run for part in self.parts if part.run}.values())
+        return _runs_of(self.parts)
 
     @property
     def job_id(self) -> str:
@@ -64,6 +64,10 @@ class Target:
         return f"Put a new job in its place, at the end of the queue: {line}"
 
 
+def _runs_of(parts: Sequence[TrackedJob]) -> list[Run]:
+    return list({part.run.folder: part.run for part in parts if part.run}.values())
+
+
 def named_id(reference: str, parts: Sequence[TrackedJob]) -> str:
     """Return what the user named: a sweep, a job, or tasks of an array."""
     run = parts[0].run
@@ -80,6 +84,12 @@ def name_of(parts: Sequence[TrackedJob]) -> str:
     return ",".join(dict.fromkeys(wholes))
 
 
+def with_noun(job_id: str, parts: Sequence[TrackedJob]) -> str:
+    """Return the id after the word `job` or `sweep`."""
+    is_sweep = any(part.run and part.run.group == job_id for part in parts)
+    return f"sweep {job_id}" if is_sweep else f"job {job_id}"
+
+
 def find_targets(parts: Sequence[TrackedJob]) -> list[Target]:
     """Ask the controller about those of the parts that wait or run, once for each job or array."""
     by_parent = defaultdict[str, list[TrackedJob]](list)
@@ -90,7 +100,7 @@ def find_targets(parts: Sequence[TrackedJob]) -> list[Target]:
     for parent_id, own_parts in by_parent.items():
         records = read_records(parent_id)
         # What scontrol changed is noted first, or it would pass for a part of this edit.
-        for run in {part.run.folder: part.run for part in own_parts if part.run}.values():
+        for run in _runs_of(own_parts):
             record_changes(run, records)
         targets += _targets_in(records, own_parts)
     return targets
