@@ -103,7 +103,7 @@ async def test_why_turns_the_screen_to_an_arrays_failed_task_while_another_runs(
     wait_for_state(f"{job}_1", "RUNNING")
     wait_for_state(f"{job}_2", "FAILED")
     async with using() as user:
-        await user.sees("1 running, 1 failed")
+        await user.sees("1 failed, 1 running")
         await user.press("d")
         await user.sees(f"Job {job}_2  ✗ failed", "Of its 2 tasks")
         await user.press("l")

@@ -68,7 +68,7 @@ async def test_only_rows_in_sight_and_running_jobs_are_read_and_an_alert_is_told
     others = [job("7", user="ada", elapsed=9), job("8", state="PENDING")]
     sources = Watched([*ended, *others, job("9_1", elapsed=9), job("9_2", elapsed=9)], troubled=["9_2"])
     async with using(ClusterqApp(sources), NARROW) as user:
-        await user.sees("rank 3 stuck")
+        await user.sees("1 stuck · 2 run")
         await user.until(lambda: sources.read.count("9_2") > 3 and "2990" in sources.read)
         assert ["Job 9_2 (train): Rank 3" in note.message for note in user.app._notifications] == [True]
     assert sources.passed_on == ["9_2"]
@@ -81,6 +81,32 @@ async def test_alerts_on_a_whole_sweep_are_counted():
     ids = [f"9_{task}" for task in range(10)]
     async with using(ClusterqApp(Watched([job(each, elapsed=9) for each in ids], troubled=ids))) as user:
         await user.is_told("6 more alerts")
+
+
+async def test_a_folded_row_keeps_the_alerts_of_more_ended_tasks_than_are_remembered(no_pauses, monkeypatch):
+    monkeypatch.setattr(vitals_watch, "_REMEMBERED_ENDED_JOBS", 2)
+    tasks = [job(f"9_{task}", state="COMPLETED", elapsed=9) for task in range(20)]
+    sources = Watched([*tasks, job("9_20", state="FAILED", elapsed=9)], troubled=["9_1", "9_3"])
+    async with using(ClusterqApp(sources)) as user:
+        await user.until(lambda: len(set(sources.read)) == 21)
+        user.app.polling.vitals.take_queue(user.app.queue.value)
+        await user.press("o")
+        await user.sees("2 stuck · 1 failed")
+    assert sources.read.count("9_3") == 1
+
+
+@pytest.mark.parametrize(
+    ("state", "offered", "left_out"),
+    [
+        ("PENDING", ["d why", "E edit"], ["shell"]),
+        ("RUNNING", ["c cancel", "! shell"], ["edit", "fold"]),
+        ("FAILED", ["d why", "e resubmit"], ["cancel", "shell", "edit"]),
+    ],
+)
+async def test_a_narrow_footer_has_the_keys_that_suit_the_job(state, offered, left_out):
+    async with using(ClusterqApp(Watched([job("9", state=state)])), NARROW) as user:
+        await user.sees(*offered)
+        assert not [word for word in left_out if word in user.screen_text]
 
 
 async def test_columns_are_chosen_in_the_app_and_kept():

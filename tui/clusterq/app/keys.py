@@ -1,6 +1,7 @@
 """Every key, under the id by which app.toml remaps it. The part after the dot names the action.
 
-The footer lists them in this order, as far as it has room. The keys of a job's tabs stand in the tabs' own table.
+The footer lists them in this order, after those that suit the job, as far as it has room.
+The keys of a job's tabs stand in the tabs' own table.
 """
 
 from collections.abc import Mapping
@@ -96,7 +97,7 @@ KEYS = {
     "jobs.sort": KeySpec("o", "order", "Sort by the next column"),
     "jobs.columns": KeySpec("C", "columns", "Choose the columns"),
     "jobs.reverse": KeySpec("O", "", "Reverse the order"),
-    "jobs.fold": KeySpec("z", "", "Unfold or fold an array or a sweep"),
+    "jobs.fold": KeySpec("z", "(un)fold", "Unfold or fold an array or a sweep"),
     "jobs.select_all": KeySpec("ctrl+a", "", "Select every job that the filter shows"),
     "jobs.preview": KeySpec("v", "", "Hide or show the details and log below the list"),
     "jobs.clear": KeySpec("escape", "", "Clear the selection, then the filter"),

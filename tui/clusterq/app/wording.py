@@ -79,9 +79,16 @@ def where_or_why(job: Job, now: float) -> str:
 
 
 def task_summary(row: JobRow) -> str:
-    """Count an array's tasks by state. The completed ones come last, since a column may cut the end off."""
-    states = sorted(row.task_states().items(), key=lambda counted_state: counted_state[0] == "COMPLETED")
-    return ", ".join(f"{count} {state.lower()}" for state, count in states)
+    """Count an array's tasks by state, from the failures to the completed ones, since a column may cut the end off."""
+    counts = row.task_states()
+    states = sorted(counts, key=lambda state: (state == "COMPLETED", state in _STATE_MARKS))
+    return ", ".join(f"{counts[state]} {state.lower().replace('_', ' ')}" for state in states)
+
+
+def job_in_words(tracked: TrackedJob) -> str:
+    """Return its id and name. A sweep's runs share the name, so theirs comes with the parameters."""
+    params = params_in_words(tracked.run.params) if tracked.run else ""
+    return f"{tracked.job.id} ({f'{tracked.job.name} {params}'.strip()})"
 
 
 def ending(row: JobRow) -> str:
@@ -170,7 +177,7 @@ def job_facts(tracked: TrackedJob, now: float) -> list[tuple[str, object]]:
     ]
 
 
-def sweep_facts(row: JobRow) -> list[tuple[str, object]]:
+def sweep_facts(row: JobRow, shown: TrackedJob) -> list[tuple[str, object]]:
     """Return a sweep's states, and the values of each parameter."""
     lists: dict[str, dict[str, None]] = {}
     for tracked in row.jobs:
@@ -181,7 +188,7 @@ def sweep_facts(row: JobRow) -> list[tuple[str, object]]:
         ("Runs", f"{len(row.tasks):,}: {task_summary(row)}"),
         *((name, ", ".join(values).replace("\n", " ")) for name, values in lists.items()),
         ("In use", gpus and counted(gpus, "GPU")),
-        ("Shown", f"job {row.tracked.job.id}, {row.params}"),
+        ("Shown", f"job {job_in_words(shown)}"),
     ]
 
 

@@ -99,3 +99,9 @@ def number_ranges(numbers: Iterable[int]) -> str:
     for first, last in spans:
         words.append(str(first) if first == last else f"{first}-{last}")
     return ",".join(words)
+
+
+def limit_in_words(limit: str) -> str:
+    """Spell out a time limit as Slurm reads it: 4 is four minutes, and so is 4:00."""
+    seconds = parse_duration(limit)
+    return format_duration(seconds) if seconds else limit

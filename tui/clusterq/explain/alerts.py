@@ -3,16 +3,21 @@
 import os
 from dataclasses import replace
 
+from clusterq.base.units import format_duration
 from clusterq.explain.diagnosis import UNKNOWN, Diagnosis, Evidence
 from clusterq.runs.tracking import TrackedJob
 from clusterq.telemetry.alert import Alert
 from clusterq.telemetry.alerts import alerts_of, final_stall
+from clusterq.telemetry.curve_alerts import limit_for, not_finite_alert, time_needed
+from clusterq.telemetry.metrics import Metrics
 from clusterq.telemetry.metrics_reader import glance
 from clusterq.telemetry.node_reports import attempt_folder
 from clusterq_agent import stack_files
 
 # A job that hangs ends in one of these ways, none of which tells why.
 _ENDS_OF_A_HANG = (UNKNOWN, "cancelled", "time-limit")
+# A last pause of this many times the usual gap between two lines may be a hang that the limit cut short.
+_SUSPECT_PAUSE_LINES = 10
 
 
 def explain_alerts(tracked: TrackedJob) -> Diagnosis | None:
@@ -57,6 +62,55 @@ def with_final_stall(found: Diagnosis, tracked: TrackedJob) -> Diagnosis:
         return found
     # More time would not have helped.
     return replace(found, fix=stuck.fix, remedy_name="")
+
+
+def with_training(found: Diagnosis, tracked: TrackedJob) -> Diagnosis:
+    """Add what the curves of a job that has ended tell: that it diverged, or how much time it lacked."""
+    if found.kind not in (None, *_ENDS_OF_A_HANG) or (tracked.run and tracked.run.workload == "quantize"):
+        return found
+    metrics = glance(tracked)
+    alert = not_finite_alert(metrics.loss) if metrics.loss else None
+    if alert and found.kind is None:
+        return replace(
+            _diagnosis(alert), notes=("Slurm shows it as completed, because the program went on.",)
+        )
+    if alert and found.kind == "time-limit":
+        # More time would not have helped.
+        return replace(found, summary=f"{found.summary} {alert.summary}", fix=alert.fix, remedy_name="")
+    if alert:
+        return replace(found, notes=(*found.notes, alert.summary))
+    return _with_pace(found, tracked, metrics) if found.remedy_name == "more-time" else found
+
+
+def _with_pace(found: Diagnosis, tracked: TrackedJob, metrics: Metrics) -> Diagnosis:
+    """Tell how far a job had come at its time limit, and whether it was still moving."""
+    job, progress, needed = tracked.job, metrics.progress, time_needed(tracked.job, metrics)
+    if not needed or not progress:
+        return found
+    if pause := suspect_pause(tracked, metrics):
+        return replace(
+            found, notes=(*found.notes, f"{pause.summary} If that is a hang, more time will not help.")
+        )
+    note = (
+        f"It reached {progress.unit} {progress.step} of {progress.total}, "
+        f"and at that pace needs about {format_duration(needed)} in all."
+    )
+    # The remedy is never less than twice the limit, since the last steps may be followed by other work.
+    needs_more = limit_for(needed) > 2 * (job.time_limit or job.elapsed)
+    return replace(found, notes=(*found.notes, note), needed_seconds=needed if needs_more else None)
+
+
+def suspect_pause(tracked: TrackedJob, metrics: Metrics) -> Alert | None:
+    """Return the standstill in which a job ended, if that was too short to count as a hang but may have been one."""
+    elapsed, progress = tracked.job.elapsed, metrics.progress
+    if not progress or not progress.seconds_per_step:
+        return None
+    usual_gap = progress.seconds_per_step * progress.steps_per_line
+    # A rough pace counts the pause itself, so half of the job's time is suspect at any pace.
+    least_seconds = min(_SUSPECT_PAUSE_LINES * usual_gap, elapsed / 2)
+    pause = final_stall(tracked, only_hangs=False, least_seconds=least_seconds)
+    # Where no rank stands out, the alert is uncertain only as to who is to blame.
+    return pause if pause and (pause.certain or pause.rank is None) else None
 
 
 def _diagnosis(alert: Alert) -> Diagnosis:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from clusterq.base.units import format_duration
 from clusterq.explain import ranks as events
-from clusterq.explain.alerts import explain_alerts, explain_ended_hang, with_final_stall
+from clusterq.explain.alerts import explain_alerts, explain_ended_hang, with_final_stall, with_training
 from clusterq.explain.cause import RESTARTING_KINDS
 from clusterq.explain.diagnosis import UNKNOWN, Diagnosis, Evidence
 from clusterq.explain.failure import JobFacts, diagnose_logs, diagnose_text, from_rule
@@ -42,10 +42,14 @@ def explain_ended(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis:
     if tracked.job.state == "COMPLETED":
         # Slurm's word is overruled only by lines that are surely this job's.
         sure = [lines for lines in own if not (lines.caveat or lines.follows_failure)]
-        return _with_caveats(_explain_ended(tracked, sure, read_cluster), own)
-    if hang := explain_ended_hang(tracked):
+        found = _explain_ended(tracked, sure, read_cluster)
+    elif hang := explain_ended_hang(tracked):
         return hang
-    return _with_caveats(with_final_stall(_explain_ended(tracked, own, read_cluster), tracked), own)
+    else:
+        found = with_final_stall(_explain_ended(tracked, own, read_cluster), tracked)
+    if not any(lines.caveat for lines in own):
+        found = with_training(found, tracked)
+    return _with_caveats(found, own)
 
 
 def _explain_ended(tracked: TrackedJob, own: list[OwnLines], read_cluster: ReadCluster) -> Diagnosis:

@@ -144,6 +144,9 @@ def _ended_as_recorded(job: Job, task: str, record: dict[str, Any]) -> Job:
     raw_id = str(record["job_id"]) if task or job.task or not job.id else job.id
     job = job._replace(id=f"{job.id}_{task}" if task else job.id or raw_id, raw_id=raw_id, reason="")
     job = job._replace(exit_status=record["status"], ended=record["time"])
+    started, restarts = record.get("started"), record.get("restarts")
+    if isinstance(started, int) and isinstance(restarts, int) and 0 < started <= record["time"]:
+        job = job._replace(started=started, elapsed=int(record["time"] - started), restarts=restarts)
     if record["status"] == 0:
         return job._replace(state="COMPLETED")
     return job._replace(state=_stopped_as(job) or "FAILED")

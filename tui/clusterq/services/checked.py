@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding, errors_in
-from clusterq.base.units import counted, format_bytes
+from clusterq.base.units import counted, format_bytes, limit_in_words
 from clusterq.plan.draft import Draft
 from clusterq.plan.environments import describe_environment
 from clusterq.plan.storage import Values
@@ -58,7 +58,7 @@ class Checked:
             amount = "all" if resources.mem == "0" else resources.mem
             parts.append(f"{amount} memory a node")
         if resources.time:
-            parts.append(f"limit {resources.time}")
+            parts.append(f"limit {limit_in_words(resources.time)}")
         if self.memory:
             parts.append(f"about {format_bytes(self.memory.total)} needed a rank")
         if self.environment:

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from clusterq.base.errors import ClusterqError
 from clusterq.runs.tracking import TrackedJob
-from clusterq.slurm.jobs import Job
+from clusterq.slurm.jobs import Job, current_user
 
 if TYPE_CHECKING:
     from clusterq.telemetry.alerts import Alert
@@ -31,7 +33,9 @@ class Vitals(NamedTuple):
 def has_vitals(tracked: TrackedJob, user: str) -> bool:
     """Tell whether it is this user's, and has run."""
     job = tracked.job
-    return job.user == user and job.state != "PENDING" and bool(job.elapsed or job.nodelist)
+    # Of a job that Slurm forgot before clusterq looked, there is only the record that its script wrote.
+    left_a_record = tracked.source == "run" and job.exit_status is not None
+    return job.user == user and job.state != "PENDING" and bool(job.elapsed or job.nodelist or left_a_record)
 
 
 def read_vitals(tracked: TrackedJob) -> Vitals:
@@ -71,6 +75,19 @@ def read_running(jobs: Sequence[TrackedJob], user: str) -> dict[Job, Vitals]:
     for tracked in jobs:
         if not tracked.job.has_ended and has_vitals(tracked, user) and time.process_time() < deadline:
             found[tracked.job] = read_vitals(tracked)
+    return found
+
+
+def with_worst_alert(jobs: Sequence[TrackedJob]) -> TrackedJob | None:
+    """Return the one with the worst alert, of as many as a command can wait for. Those that run are read first."""
+    found, worst = None, None
+    deadline = time.process_time() + _CPU_SECONDS_OF_A_LISTING
+    for tracked in sorted(jobs, key=lambda each: each.job.has_ended):
+        if has_vitals(tracked, current_user()) and time.process_time() < deadline:
+            with suppress(ClusterqError):
+                alerts = read_vitals(tracked).alerts
+                if alerts and (worst is None or alerts[0].order < worst):
+                    found, worst = tracked, alerts[0].order
     return found
 
 

@@ -32,6 +32,7 @@ from clusterq.services.jobs import find_and_record, group_of_all, tasks_in_words
 from clusterq.services.left_held import explain_left_held
 from clusterq.services.planning import Planner, describe_start, only_tasks_of, values_of_run
 from clusterq.services.sweeps.limit import limit_of
+from clusterq.services.vitals import with_worst_alert
 from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.jobs import Job
 from clusterq.workloads.remedy import Remedy
@@ -58,11 +59,16 @@ def why(reference: str) -> tuple[Diagnosis, TrackedJob | None]:
 
 
 def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
-    """Return the diagnosis, and the part that it is about. Of an array, that is the first task to fail."""
+    """Return the diagnosis, and the part that it is about.
+
+    Of an array or a sweep, that is the first task to fail, or else the one with the worst alert.
+    """
     require_known_state(parts)
     parts = _once_scheduler_has_looked(parts)
     failed = [part for part in parts if part.job.has_ended and part.job.state not in _NO_FAILURE]
     chosen = failed[0] if failed else parts[0]
+    if not failed and len(parts) > 1:
+        chosen = with_worst_alert(parts) or chosen
     found = why_job(chosen)
     if tasks := tasks_in_words(parts):
         found = replace(found, notes=(*found.notes, f"{tasks} This is about {chosen.job.id}."))

@@ -44,12 +44,21 @@ class Alert:
     def label(self) -> str:
         if self.kind == "rank-stuck" and self.rank is not None:
             return f"rank {self.rank} stuck"
+        return self.kind_label
+
+    @property
+    def kind_label(self) -> str:
         return LABELS[self.kind]
 
     @property
     def is_severe(self) -> bool:
         """Tell whether the job is doing no useful work."""
         return self.kind in ("rank-stuck", "loss-not-finite")
+
+    @property
+    def order(self) -> int:
+        """Return its place among alerts, the worst first."""
+        return list(LABELS).index(self.kind)
 
     @property
     def key(self) -> str:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from clusterq.runs.tracking import TrackedJob
 from clusterq.telemetry import curve_alerts, rank_alerts, resource_alerts
-from clusterq.telemetry.alert import LABELS
 from clusterq.telemetry.alert import Alert as Alert
 from clusterq.telemetry.metrics import Metrics
 from clusterq.telemetry.node_reports import attempt_folder, current_reports, last_standstill
@@ -34,7 +33,7 @@ def alerts_of(
         return []
     elif job.state != "COMPLETED":
         found.append(final_stall(tracked, only_hangs=True))
-    return sorted(filter(None, found), key=lambda alert: list(LABELS).index(alert.kind))
+    return sorted(filter(None, found), key=lambda alert: alert.order)
 
 
 def _of_running_job(
@@ -60,14 +59,14 @@ def _of_running_job(
     return found
 
 
-def final_stall(tracked: TrackedJob, *, only_hangs: bool) -> Alert | None:
+def final_stall(tracked: TrackedJob, *, only_hangs: bool, least_seconds: float = 0) -> Alert | None:
     """Return the standstill in which the job's last attempt ended, if it did."""
     folder = attempt_folder(tracked)
     if not folder:
         return None
     reports, has_advanced = last_standstill(folder)
     stall = judge.find_stall(reports)
-    if not stall or has_advanced or (only_hangs and not stall.is_hang):
+    if not stall or has_advanced or stall.seconds < least_seconds or (only_hangs and not stall.is_hang):
         return None
     return rank_alerts.describe_stall(stall, tracked.reference, is_over=True)
 

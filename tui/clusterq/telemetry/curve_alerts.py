@@ -47,6 +47,8 @@ def not_finite_alert(loss: Series) -> Alert | None:
 
 def spike_alert(loss: Series) -> Alert | None:
     """Report a loss far above those before it, both in proportion and against their own scatter."""
+    if not_finite_alert(loss):
+        return None
     points = [point for point in loss.points[-_POINTS_LOOKED_AT:] if math.isfinite(point[1])]
     values = [value for _, value in points]
     for position in range(_LEAST_BASELINE, len(points)):
@@ -72,13 +74,20 @@ def spike_alert(loss: Series) -> Alert | None:
     return None
 
 
-def time_alert(job: Job, metrics: Metrics) -> Alert | None:
+def time_needed(job: Job, metrics: Metrics) -> int | None:
+    """Return the seconds that the whole run takes at its pace, if the log tells."""
     progress = metrics.progress
-    if not progress or not progress.eta_seconds or not job.time_limit or metrics.activity == "finished":
+    if not progress or not progress.eta_seconds or metrics.activity == "finished":
         return None
     if progress.unit == "step" and progress.step < _LEAST_STEPS:
         return None
-    needed = job.elapsed + progress.eta_seconds
+    return int(job.elapsed + progress.eta_seconds)
+
+
+def time_alert(job: Job, metrics: Metrics) -> Alert | None:
+    progress, needed = metrics.progress, time_needed(job, metrics)
+    if not needed or not progress or not progress.eta_seconds or not job.time_limit:
+        return None
     left = max(job.time_limit - job.elapsed, 0)
     if progress.is_rough and job.elapsed < min(_ROUGH_SECONDS, job.time_limit / 4):
         return None
@@ -101,7 +110,7 @@ def time_alert(job: Job, metrics: Metrics) -> Alert | None:
         summary,
         fix=fix,
         evidence=(evidence,),
-        needed_seconds=int(needed),
+        needed_seconds=needed,
         remedy_name="more-time",
     )
 

@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from clusterq.app.background import in_thread
+from clusterq.app.widgets.bars import FooterKeys
 from clusterq.app.widgets.dialogs import Confirm
 from clusterq.app.widgets.screens import MainScreen
 from clusterq.app.wording import facts
@@ -46,6 +47,17 @@ class JobActionsScreen(MainScreen):
 
     def acted(self) -> None:
         """React once Slurm has done as asked."""
+
+    def footer_keys(self) -> FooterKeys:
+        jobs = [tracked.job for tracked in self.targets()]
+        unsuited = set()
+        if all(job.has_ended for job in jobs):
+            unsuited.add("job.cancel")
+        if not any(job.state == "PENDING" for job in jobs):
+            unsuited.add("job.change")
+        if not self.job or self.job.job.state != "RUNNING":
+            unsuited.add("job.shell")
+        return FooterKeys(unsuited=frozenset(unsuited))
 
     def action_cancel(self) -> None:
         self.attempt(self.control("cancel", self.targets()))

@@ -148,7 +148,9 @@ class JobScreen(TabHost):
         else:
             self.workers.cancel_group(self, "live")
             self._live = None
-        self._tracked = tracked
+        before, self._tracked = self._tracked, tracked
+        if before.job.state != tracked.job.state:
+            self.refresh_bindings()
         self._draw_header()
 
     def _draw_header(self) -> None:

@@ -1,8 +1,10 @@
 """What each column of the job list shows of a job."""
 
 import math
+from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from clusterq.app import wording
 from clusterq.app.jobs.rows import JobRow
@@ -11,6 +13,9 @@ from clusterq.app.widgets.spans import Cell, Span
 from clusterq.slurm.arrays import task_count
 from clusterq.slurm.jobs import ENDED_STATES
 from clusterq.views.meters import meter, sparkline
+
+if TYPE_CHECKING:
+    from clusterq.telemetry.alerts import Alert
 
 # The share of its time limit from which a running job's bar is yellow.
 _LATE = 0.9
@@ -22,6 +27,10 @@ def _bar_and(fraction: float, style: str, text: list[Span], room: int) -> list[S
     if room <= _LEAST_BAR_CELLS:
         return text
     return [*meter(fraction, room - 1, style), (" ", ""), *text]
+
+
+def _style_of(alert: "Alert") -> str:
+    return "bold red" if alert.is_severe else "bold yellow"
 
 
 @dataclass
@@ -38,8 +47,8 @@ class JobCells:
         mark = ("  ", "")
         if row.key in self.selected:
             mark = ("✓ ", "bold magenta")
-        elif alert := self._alert(row):
-            mark = ("▲ ", alert[1])
+        elif alerts := self._alerts(row):
+            mark = ("▲ ", alerts[0][1])
         if row.is_task and row.tracked.run and row.group:
             return [mark, (f" └ {row.tracked.run.position}", "")]
         if row.tasks:
@@ -82,7 +91,7 @@ class JobCells:
         return _bar_and(fraction, "dim" if job.has_ended else "green", text, room)
 
     def loss(self, row: JobRow, width: int) -> Cell:
-        points = self.vitals.of(row.tracked).loss
+        points = self.vitals.of(self.vitals.shown_for(row)).loss
         if not points:
             return ""
         last = points[-1][1]
@@ -130,16 +139,25 @@ class JobCells:
         return [(wording.moment(row.tracked.job.submitted, self.now), "dim")]
 
     def where(self, row: JobRow, width: int) -> Cell:
-        place = wording.task_summary(row) if row.tasks else wording.where_or_why(row.tracked.job, self.now)
-        alert = self._alert(row)
-        if not alert:
-            return place
-        return [alert, (f" · {place}" if len(alert[0]) + 8 < width else "", "dim")]
-
-    def _alert(self, row: JobRow) -> Span | None:
-        alerts = self.vitals.alerts_in(row)
+        job, alerts = row.tracked.job, self._alerts(row)
+        place = wording.where_or_why(job, self.now)
+        if row.tasks:
+            # The most active task speaks for the rest, so if that waits, none runs.
+            place = wording.dotted(wording.task_summary(row), place if job.state == "PENDING" else "")
         if not alerts:
-            return None
-        more = f" +{len(alerts) - 1}" if len(alerts) > 1 else ""
-        style = "bold red" if alerts[0].is_severe else "bold yellow"
-        return alerts[0].label + more, style
+            return place
+        # A task that failed matters as much as an alert, so a folded row's counts are cut off rather than left out.
+        has_room = row.tasks or len(alerts[0][0]) + 8 < width
+        return [*alerts, (f" · {place}" if has_room else "", "dim")]
+
+    def _alerts(self, row: JobRow) -> list[Span]:
+        """Return a job's worst alert, or how many of a folded row's tasks have each kind as their worst."""
+        if not row.tasks:
+            alerts = self.vitals.of(row.tracked).alerts
+            more = f" +{len(alerts) - 1}" if len(alerts) > 1 else ""
+            return [(alerts[0].label + more, _style_of(alerts[0]))] if alerts else []
+        counts = Counter((alert.kind_label, _style_of(alert)) for _, alert in self.vitals.troubled_in(row))
+        spans: list[Span] = []
+        for (label, style), count in counts.items():
+            spans.append((f"{', ' if spans else ''}{count} {label}", style))
+        return spans

@@ -6,6 +6,7 @@ from textual.containers import Horizontal, Vertical
 
 from clusterq.app import wording
 from clusterq.app.jobs.rows import JobRow
+from clusterq.app.jobs.vitals_book import VitalsBook
 from clusterq.app.widgets.log_view import LogView
 from clusterq.app.widgets.screens import title
 from clusterq.app.widgets.text_pane import TextPane
@@ -43,9 +44,10 @@ class JobPanes(Vertical):
         self.remove_class("-with-curve", "-without-log")
         self.preview.open(None)
 
-    def show(self, row: JobRow, vitals: Vitals, now: float) -> None:
-        tracked = row.tracked
-        of_sweep = wording.sweep_facts(row) if row.group and row.tasks else []
+    def show(self, row: JobRow, book: VitalsBook, now: float) -> None:
+        tracked = book.shown_for(row)
+        vitals = book.of(tracked)
+        of_sweep = wording.sweep_facts(row, tracked) if row.group and row.tasks else []
         if (tracked, vitals, of_sweep) == (self._tracked, self._vitals, self._of_sweep):
             return
         if tracked != self._tracked:
@@ -68,5 +70,9 @@ class JobPanes(Vertical):
     def _show_log(self, tracked: TrackedJob) -> None:
         log = tracked.log_path()
         self.preview.when_missing = "There is no log." if tracked.job.has_ended else "There is no log yet."
-        self.preview.border_title = "Log, which other jobs may write to" if tracked.may_share(log) else "Log"
+        is_one_of_many = tracked.job.task or (tracked.run and tracked.run.group)
+        heading = f"Log of {wording.job_in_words(tracked)}" if is_one_of_many else "Log"
+        if tracked.may_share(log):
+            heading += ", which other jobs may write to"
+        self.preview.border_title = title(heading)
         self.preview.open(log)

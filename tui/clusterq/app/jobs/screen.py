@@ -15,6 +15,7 @@ from clusterq.app.jobs.panes import JobPanes
 from clusterq.app.jobs.rows import SORT_KEYS, JobRow, filtered, in_order, row_key
 from clusterq.app.keys import binding, bindings
 from clusterq.app.settings import save_setting
+from clusterq.app.widgets.bars import FooterKeys
 from clusterq.app.widgets.row_list import RowList
 from clusterq.app.widgets.screens import TALL, title
 from clusterq.runs.tracking import TrackedJob
@@ -51,7 +52,7 @@ class JobsScreen(JobActionsScreen):
         self._title, self._is_flipped = "My jobs", False
         self._widths: dict[str, int] = {}
         self._wanted_key: str | None = None
-        self._offers_rerun = False
+        self._footer: FooterKeys | None = None
 
     def compose_body(self) -> ComposeResult:
         yield self.list
@@ -60,7 +61,7 @@ class JobsScreen(JobActionsScreen):
     def on_mount(self) -> None:
         self.app.queue_changed.subscribe(self, lambda _: self._show_queue())
         self.app.polling.vitals.changed.subscribe(self, lambda _: self._show_vitals())
-        self.app.polling.vitals.in_sight = self._jobs_in_sight
+        self.app.polling.vitals.in_sight = self._rows_in_sight
         self._show_queue()
 
     def on_resize(self) -> None:
@@ -68,11 +69,11 @@ class JobsScreen(JobActionsScreen):
         if self._widths != self._fitting_widths():
             self._arrange()
 
-    def _jobs_in_sight(self) -> list[TrackedJob]:
+    def _rows_in_sight(self) -> list[JobRow]:
         # While the cursor moves, reading would slow the keys, for rows that are only passing by.
         if not self.is_current or self._resting:
             return []
-        return [row.tracked for row in self.list.rows_in_sight]
+        return list(self.list.rows_in_sight)
 
     @property
     def job(self) -> TrackedJob | None:
@@ -83,7 +84,7 @@ class JobsScreen(JobActionsScreen):
         return [task.tracked for task in self.list.current.tasks] if self.list.current else []
 
     def targets(self) -> list[TrackedJob]:
-        rows = [row for row in self.list.rows if row.key in self.selected]
+        rows = [row for row in self.list.rows if row.key in self.selected] if self.selected else []
         if not rows and self.list.current:
             rows = [self.list.current]
         return [tracked for row in rows for tracked in row.jobs]
@@ -183,9 +184,9 @@ class JobsScreen(JobActionsScreen):
         self.app.polling.vitals.wake()
 
     def _show_job(self) -> None:
-        self._offer_rerun()
+        self._suit_footer()
         if row := self.list.current:
-            self.panes.show(row, self.app.polling.vitals.book.of(row.tracked), self.app.sources.now())
+            self.panes.show(row, self.app.polling.vitals.book, self.app.sources.now())
         else:
             self.panes.clear()
 
@@ -193,8 +194,9 @@ class JobsScreen(JobActionsScreen):
         self.attempt(self.action_open())
 
     async def action_open(self, tab: str | None = None) -> None:
-        if self.job:
-            await self.app.open_job(self.job, tab, self.tasks if tab == "why" else ())
+        if row := self.list.current:
+            shown = self.app.polling.vitals.book.shown_for(row)
+            await self.app.open_job(shown, tab, self.tasks if tab == "why" else ())
 
     async def action_compare(self) -> None:
         from clusterq.app.compare.screen import open_comparison
@@ -213,6 +215,7 @@ class JobsScreen(JobActionsScreen):
             self.selected ^= {row.key}
             self.list.move_to(self.list.cursor + 1)
             self._show_footnote()
+            self._suit_footer()
 
     def action_select_all(self) -> None:
         self.selected = {row.key for row in self.list.rows}
@@ -271,9 +274,32 @@ class JobsScreen(JobActionsScreen):
         chosen = [task.tracked for task in whole.tasks if task.key in self.selected] or whole.jobs
         return [tracked for tracked in chosen if tracked.job.has_failed]
 
-    def _offer_rerun(self) -> None:
-        if self._offers_rerun != bool(self._failed_here()):
-            self._offers_rerun = not self._offers_rerun
+    def footer_keys(self) -> FooterKeys:
+        """Put first what one does next with such a row. A narrow footer has room for little else."""
+        row, unsuited = self.list.current, super().footer_keys().unsuited
+        if not row:
+            return FooterKeys(("jobs.plan",), unsuited)
+        first = ["jobs.open"]
+        if row.tasks:
+            first += ["jobs.fold", "jobs.compare"]
+        elif len(self.selected) > 1:
+            first.append("jobs.compare")
+        if not (row.tasks or row.is_task):
+            unsuited |= {"jobs.fold"}
+        if self._failed_here():
+            first.append("jobs.rerun_failed")
+        has_alert = self.app.polling.vitals.book.of(row.tracked).alerts
+        if row.tracked.job.state == "PENDING":
+            first += ["job.why", "job.change"]
+        elif not row.tasks and (has_alert or row.tracked.job.has_ended):
+            first += ["job.why", "job.resubmit"]
+        elif row.tasks:
+            first.append("job.why")
+        return FooterKeys(tuple(first), unsuited)
+
+    def _suit_footer(self) -> None:
+        if self._footer != (footer := self.footer_keys()):
+            self._footer = footer
             self.refresh_bindings()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:

@@ -7,13 +7,14 @@ from clusterq.app.background import in_thread
 from clusterq.app.launch import starts
 from clusterq.app.launch.plan_views import submission_view
 from clusterq.app.launch.rerun import Rerun
-from clusterq.app.widgets.dialogs import Confirm, Override
+from clusterq.app.widgets.dialogs import Confirm, Override, SameOrMoreTime
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import errors_in
 from clusterq.base.units import counted
+from clusterq.plan.storage import Values
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.planning import only_tasks_of
-from clusterq.services.sweeps.rerun import check_rerun, failed_tasks
+from clusterq.services.sweeps.rerun import SweepRerun, check_rerun, failed_tasks
 
 if TYPE_CHECKING:
     from clusterq.app.base_app import BaseApp
@@ -28,16 +29,8 @@ async def rerun_failed(app: "BaseApp", parts: list[TrackedJob]) -> None:
         job_id = failed_tasks(parts)
         await app.open_rerun(Rerun(run, job_id), only_tasks_of(job_id, run), submit=True)
         return
-    rerun = await in_thread(partial(check_rerun, parts, {}, only_failed=True, thorough=True))
-    if not rerun or not rerun.checked.sweep:
-        raise BadInput(f"No run of {run.group} is left to rerun.")
-    which = counted(rerun.checked.sweep.size, "failed run")
-    view = submission_view(rerun.checked)
-    if errors_in(rerun.checked.findings):
-        question: Confirm | Override = Override(f"{which} did not pass the checks", view)
-    else:
-        question = Confirm(f"Rerun {which} of {run.group}?", view)
-    if not await app.push_screen_wait(question):
+    rerun = await _confirmed_rerun(app, run.group, parts, {})
+    if not rerun:
         return
     runs, told = await in_thread(rerun.submit)
     app.sources.job_feed.expect(run.group)
@@ -46,6 +39,29 @@ async def rerun_failed(app: "BaseApp", parts: list[TrackedJob]) -> None:
     for finding in told:
         severity = "information" if finding.severity == "note" else "warning"
         app.notify(f"{finding.message} {finding.fix}".strip(), severity=severity, timeout=10)  # type: ignore[arg-type]
+
+
+async def _confirmed_rerun(
+    app: "BaseApp", group_id: str, parts: list[TrackedJob], changes: Values
+) -> SweepRerun | None:
+    """Check the rerun and ask. If the user takes more time, do so again with that."""
+    rerun = await in_thread(partial(check_rerun, parts, changes, only_failed=True, thorough=True))
+    if not rerun or not rerun.checked.sweep:
+        raise BadInput(f"No run of {group_id} is left to rerun.")
+    which = counted(rerun.checked.sweep.size, "failed run")
+    heading, view = f"Rerun {which} of {group_id}?", submission_view(rerun.checked)
+    if errors_in(rerun.checked.findings):
+        is_confirmed = await app.push_screen_wait(Override(f"{which} did not pass the checks", view))
+    elif rerun.more_time:
+        answer = await app.push_screen_wait(SameOrMoreTime(heading, view))
+        if answer == "more":
+            return await _confirmed_rerun(
+                app, group_id, parts, {"resources": {"time": rerun.more_time.limit}}
+            )
+        is_confirmed = answer == "same"
+    else:
+        is_confirmed = await app.push_screen_wait(Confirm(heading, view))
+    return rerun if is_confirmed else None
 
 
 async def open_in_form(app: "BaseApp", group_id: str) -> None:

@@ -22,22 +22,40 @@ def job_key(tracked: TrackedJob) -> JobKey:
 class VitalsBook:
     def __init__(self) -> None:
         self.by_job: dict[JobKey, Vitals] = {}
+        self._worst_alerts: dict[JobKey, Alert] = {}
 
     def of(self, tracked: TrackedJob) -> Vitals:
         return self.by_job.get(job_key(tracked), _NOTHING)
 
-    def alerts_in(self, row: JobRow) -> "list[Alert]":
-        """Return a job's alerts, or those of an array's running tasks, the severe ones first."""
-        if not row.tasks:
-            return list(self.of(row.tracked).alerts)
-        prefix, alerts = f"{row.tracked.job.parent_id}_", list["Alert"]()
-        # A sweep's runs may be of several arrays, or of none.
-        runs = {task.job.id for task in row.jobs if task.job.state == "RUNNING"} if row.group else ()
-        for (job_id, _, has_ended), vitals in self.by_job.items():
-            if vitals.alerts and not has_ended and (job_id.startswith(prefix) or job_id in runs):
-                alerts += vitals.alerts
-        return sorted(alerts, key=lambda alert: not alert.is_severe)
+    def keep(self, key: JobKey, vitals: Vitals) -> None:
+        self.by_job[key] = vitals
+        if vitals.alerts:
+            self._worst_alerts[key] = vitals.alerts[0]
+        else:
+            self._worst_alerts.pop(key, None)
+
+    def forget(self, key: JobKey) -> None:
+        """The alert of a job that has ended is kept, for the row that it is folded into."""
+        self.by_job.pop(key, None)
+        _, _, has_ended = key
+        if not has_ended:
+            self._worst_alerts.pop(key, None)
+
+    def troubled_in(self, row: JobRow) -> "list[tuple[TrackedJob, Alert]]":
+        """Return a folded row's tasks that have alerts, each with its worst. The most urgent come first."""
+        troubled = []
+        for task in row.tasks if self._worst_alerts else ():
+            if alert := self._worst_alerts.get(job_key(task.tracked)):
+                troubled.append((task.tracked, alert))
+        return sorted(
+            troubled, key=lambda pair: (not pair[1].is_severe, pair[0].job.has_ended, pair[1].order)
+        )
+
+    def shown_for(self, row: JobRow) -> TrackedJob:
+        """Return the job whose log and curve stand for the row. Of an array or a sweep, one in trouble goes first."""
+        troubled = self.troubled_in(row)
+        return troubled[0][0] if troubled else row.tracked
 
     @property
     def running_with_alerts(self) -> int:
-        return sum(bool(vitals.alerts) and not has_ended for (_, _, has_ended), vitals in self.by_job.items())
+        return sum(not has_ended for _, _, has_ended in self._worst_alerts)

@@ -1,4 +1,4 @@
-"""Reading jobs' files in the background: those in sight for the list, and all that run for their alerts."""
+"""Reading jobs' files in the background: those in sight for the list, and others for their alerts."""
 
 import asyncio
 import math
@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING
 from textual.app import App
 from textual.signal import Signal
 
+from clusterq.app import wording
 from clusterq.app.background import in_thread
 from clusterq.app.jobs.feed import QueueSnapshot
+from clusterq.app.jobs.rows import JobRow
 from clusterq.app.jobs.vitals_book import JobKey, VitalsBook, job_key
 from clusterq.app.sources import Sources
 from clusterq.base.errors import ClusterqError
+from clusterq.base.units import counted
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.vitals import Vitals, has_vitals
 
@@ -36,14 +39,16 @@ class VitalsWatch:
     def __init__(self, app: App[None], sources: Sources) -> None:
         self.book = VitalsBook()
         self.changed: Signal[None] = Signal(app, "vitals")
-        self.in_sight: Callable[[], list[TrackedJob]] = list
+        self.in_sight: Callable[[], list[JobRow]] = list
         self._app, self._sources = app, sources
         self._running: dict[JobKey, TrackedJob] = {}
         self._read_at: dict[JobKey, float] = {}
+        self._ever_read_ended: set[JobKey] = set()
         self._cost = 0.0  # Of a read, in CPU seconds, as a moving mean.
         self._announced: set[tuple[JobKey, object]] = set()
         self._notice_times: list[float] = []
         self._unannounced = 0
+        self._counted_at = -math.inf
         self._wake = asyncio.Event()
 
     def take_queue(self, queue: QueueSnapshot) -> None:
@@ -56,7 +61,7 @@ class VitalsWatch:
         stale = [key for key in self._read_at if not key[2] and key not in self._running]
         for key in stale + ended[:-_REMEMBERED_ENDED_JOBS]:
             del self._read_at[key]
-            self.book.by_job.pop(key, None)
+            self.book.forget(key)
         self.wake()
 
     def wake(self) -> None:
@@ -71,15 +76,27 @@ class VitalsWatch:
     async def run(self) -> None:
         while True:
             self._wake.clear()
-            in_sight = list(filter(self._is_readable, self.in_sight()))
+            rows = self.in_sight()
+            in_sight = list(filter(self._is_readable, map(self.book.shown_for, rows)))
             if tracked := self._most_overdue(in_sight, _IN_SIGHT_SECONDS):
                 await self._read(tracked)
-            elif tracked := self._most_overdue(list(self._running.values()), _OUT_OF_SIGHT_SECONDS):
+            elif tracked := self._next_out_of_sight(rows):
                 await self._read(tracked)
                 await self._rest(self._cost / _CPU_SHARE)
             else:
                 self._announce_the_rest()
                 await self._rest(_TICK_SECONDS)
+
+    def _next_out_of_sight(self, rows: list[JobRow]) -> TrackedJob | None:
+        """Return a running job that is due, or else an ended task of a folded row, which may have diverged."""
+        if tracked := self._most_overdue(list(self._running.values()), _OUT_OF_SIGHT_SECONDS):
+            return tracked
+        for row in rows:
+            for task in row.tasks:
+                is_new = task.tracked.job.has_ended and job_key(task.tracked) not in self._ever_read_ended
+                if is_new and self._is_readable(task.tracked):
+                    return task.tracked
+        return None
 
     async def _rest(self, seconds: float) -> None:
         with suppress(TimeoutError):
@@ -106,8 +123,10 @@ class VitalsWatch:
             vitals, cost = Vitals(), 0
         self._cost += (cost - self._cost) / 4
         self._read_at[key] = math.inf if tracked.job.has_ended else time.monotonic()
+        if tracked.job.has_ended:
+            self._ever_read_ended.add(key)
         if vitals != self.book.of(tracked):
-            self.book.by_job[key] = vitals
+            self.book.keep(key, vitals)
             self.changed.publish(None)
         new = [alert for alert in vitals.alerts if (key, alert.key) not in self._announced]
         if new and not tracked.job.has_ended:
@@ -133,13 +152,15 @@ class VitalsWatch:
             return
         self._notice_times.append(now)
         self._app.notify(
-            f"Job {tracked.job.id} ({tracked.job.name}): {alert.summary}",
+            f"Job {wording.job_in_words(tracked)}: {alert.summary}",
             severity="error" if alert.is_severe else "warning",
             timeout=15,
         )
         self._app.bell()
 
     def _announce_the_rest(self) -> None:
-        if self._unannounced:
-            self._app.notify(f"{self._unannounced} more alerts: see Jobs.", severity="warning", timeout=15)
-            self._unannounced = 0
+        now = time.monotonic()
+        if self._unannounced and now > self._counted_at + 60:
+            count = counted(self._unannounced, "more alert")
+            self._app.notify(f"{count}: see Jobs.", severity="warning", timeout=15)
+            self._unannounced, self._counted_at = 0, now

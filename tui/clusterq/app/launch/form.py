@@ -118,9 +118,14 @@ class PlanForm:
         return table not in WORKLOADS or table == self.workload
 
     @property
+    def main_key(self) -> str:
+        """The key that says what the job runs, such as its command or its model."""
+        return _NEEDS.get(self.workload, ("",))[0]
+
+    @property
     def missing(self) -> str | None:
         """The key that has to be filled before anything can be checked."""
-        key = _NEEDS.get(self.workload, ("",))[0]
+        key = self.main_key
         return key if key and key not in self.texts else None
 
     def values(self) -> Values:

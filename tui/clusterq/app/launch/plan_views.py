@@ -11,7 +11,7 @@ from clusterq.app.widgets.table import Column
 from clusterq.app.wording import facts, problems
 from clusterq.base.findings import Finding, errors_in
 from clusterq.base.text import params_in_words, printable
-from clusterq.base.units import counted, format_bytes
+from clusterq.base.units import counted, format_bytes, limit_in_words
 from clusterq.plan.model import Plan
 from clusterq.preflight.memory import MemoryEstimate
 from clusterq.preflight.shapes import Shape
@@ -112,7 +112,7 @@ def submission_view(checked: Checked, old_job: str = "", snapshot: Snapshot | No
             ("After", ", ".join(plan.after)),
             ("Output", not job and plan.output_path),
             ("Waits for", plan.resources.dependency),
-            ("Time limit", plan.resources.time),
+            ("Time limit", plan.resources.time and limit_in_words(plan.resources.time)),
             ("Account", plan.resources.account),
             ("Memory", checked.memory and f"about {format_bytes(checked.memory.total)} a rank"),
             ("Old job", old_job and Text(printable(old_job), "yellow")),

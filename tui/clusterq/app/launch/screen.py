@@ -109,6 +109,8 @@ class LaunchScreen(FormScreen):
             await in_thread(partial(keep_unsent, self.form))
         self._take(start)
         self._rerun = rerun
+        if rerun and (index := self.fields.index_of(self.form.main_key)) is not None:
+            self.fields.move_to(index)
         self.set_focus(self.script if self.has_class("-flipped") else self.fields)
         if start.notes:
             # An import's remarks are about the script's own flags.

@@ -1,6 +1,7 @@
 """The top and bottom lines of the screen."""
 
-from typing import cast
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 from textual import events
 from textual.binding import Binding
@@ -76,8 +77,19 @@ class TopBar(Bar):
                 app.call_later(app.go_to, mode)
 
 
+class FooterKeys(NamedTuple):
+    """The ids of the keys that lead the footer, and of those that it leaves out. These still work, and say why not."""
+
+    first: tuple[str, ...] = ()
+    unsuited: frozenset[str] = frozenset()
+
+
 class KeyBar(Bar):
     """A footer that leaves out the keys it has no room for, but never help."""
+
+    def __init__(self, keys: Callable[[], FooterKeys] = FooterKeys) -> None:
+        super().__init__()
+        self._keys = keys
 
     def on_mount(self) -> None:
         self.screen.bindings_updated_signal.subscribe(self, lambda _: self.update())
@@ -87,12 +99,13 @@ class KeyBar(Bar):
 
     def _hints(self) -> dict[str, list[Span]]:
         """Return the first key and the word of each action, in the order of the table of keys."""
+        keys = self._keys()
         first_bindings: dict[str, Binding] = {}
         for _, binding, enabled, _ in self.screen.active_bindings.values():
-            if binding.show and enabled:
+            if binding.show and enabled and binding.id not in keys.unsuited:
                 first_bindings.setdefault(binding.action, binding)
         # A dialog's keys have no id. They come last, and the one that closes it after all others.
-        ids = [*KEYS, None]
+        ids = [*keys.first, *KEYS, None]
         ordered = sorted(
             first_bindings.values(), key=lambda each: (ids.index(each.id), each.action == "close")
         )

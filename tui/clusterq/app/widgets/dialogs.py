@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from clusterq.app.widgets.screens import Dialog
+from clusterq.app.widgets.screens import Answer, Dialog
 from clusterq.app.widgets.text_pane import TextPane
 
 
@@ -28,14 +28,8 @@ class Confirm(Notice):
         self.answer(True)
 
 
-class CopyOrReplace(Dialog[Literal["copy", "replace"]]):
-    """The question for a plan whose job is still in the queue."""
-
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y", "choose('copy')", "submit a second copy"),
-        Binding("R", "choose('replace')", "replace the old job"),
-        Binding("escape,n,q", "close", "no"),
-    ]
+class _Alternatives(Dialog[Answer]):
+    """A question with a key for each way of going on."""
 
     def __init__(self, heading: str, content: RenderableType) -> None:
         super().__init__(heading)
@@ -44,8 +38,28 @@ class CopyOrReplace(Dialog[Literal["copy", "replace"]]):
     def compose_body(self) -> ComposeResult:
         yield TextPane(self._content, id="dialog-text", focusable=True)
 
-    def action_choose(self, choice: Literal["copy", "replace"]) -> None:
+    def action_choose(self, choice: Answer) -> None:
         self.answer(choice)
+
+
+class CopyOrReplace(_Alternatives[Literal["copy", "replace"]]):
+    """The question for a plan whose job is still in the queue."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("y", "choose('copy')", "submit a second copy"),
+        Binding("R", "choose('replace')", "replace the old job"),
+        Binding("escape,n,q", "close", "no"),
+    ]
+
+
+class SameOrMoreTime(_Alternatives[Literal["same", "more"]]):
+    """The question for runs that ran out of time."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("t", "choose('more')", "give them more time"),
+        Binding("y", "choose('same')", "keep the limit"),
+        Binding("escape,n,q", "close", "no"),
+    ]
 
 
 class Override(Notice):

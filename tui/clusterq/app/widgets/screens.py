@@ -10,7 +10,7 @@ from textual.content import Content
 from textual.screen import ModalScreen, Screen
 
 from clusterq.app.base_app import BaseApp
-from clusterq.app.widgets.bars import KeyBar, TopBar
+from clusterq.app.widgets.bars import FooterKeys, KeyBar, TopBar
 from clusterq.app.widgets.table import TALL as TALL
 from clusterq.app.widgets.table import WIDE as WIDE
 from clusterq.base.errors import ClusterqError
@@ -49,10 +49,13 @@ class MainScreen(Screen[None]):
     def compose(self) -> ComposeResult:
         yield TopBar()
         yield from self.compose_body()
-        yield KeyBar()
+        yield KeyBar(self.footer_keys)
 
     def compose_body(self) -> ComposeResult:
         raise NotImplementedError
+
+    def footer_keys(self) -> FooterKeys:
+        return FooterKeys()
 
     def on_screen_resume(self) -> None:
         for bar in self.query(TopBar):

@@ -29,6 +29,7 @@ from clusterq.services.planning import Planner, rerun, values_of_run
 from clusterq.services.sweeps.checking import PlannedRun, check_runs
 from clusterq.services.sweeps.limit import limit_of, turn_for
 from clusterq.services.sweeps.membership import Varied
+from clusterq.services.sweeps.more_time import MoreTime, more_time_for
 from clusterq.services.sweeps.submitting import submit_sweep
 from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.requests import read_records
@@ -42,6 +43,8 @@ class SweepRerun:
     replaced: list[TrackedJob]
     # The code that the new runs get, if not today's.
     snapshot: Snapshot | None = None
+    # The limit that those need which ran out of time, if they get no other.
+    more_time: MoreTime | None = None
 
     def submit(self) -> tuple[list[Run], list[Finding]]:
         """Return the new runs, and what became of other jobs."""
@@ -91,6 +94,9 @@ def check_rerun(
         findings.append(
             Finding("second-copy", "warning", message, "With --replace, the new runs take their places.")
         )
+    more_time = None if "time" in changes.get("resources", {}) else more_time_for(old)
+    if more_time:
+        findings.append(more_time.finding)
     behind = tuple(_on_nodes(replaced))
     if limit:
         turn = turn_for(len(planned), limit, attempts, {item.run.folder for item in replaced if item.run})
@@ -101,7 +107,7 @@ def check_rerun(
     blank = CheckedSweep([], len(planned), varied.plan_keys, limit, waits_for=behind)
     snapshot = code_of([item.run for item in old if item.run]) if same_code else None
     checked = check_runs(planned, partial(planner.check_run, thorough=thorough), blank, findings)
-    return SweepRerun(planner.with_room_checked(checked), replaced, snapshot)
+    return SweepRerun(planner.with_room_checked(checked), replaced, snapshot, more_time)
 
 
 def code_of(runs: list[Run]) -> Snapshot:

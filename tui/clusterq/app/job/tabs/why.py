@@ -42,8 +42,11 @@ class WhyTab(TextTab):
 
     async def load(self) -> None:
         jobs, is_stale = self._jobs_to_explain(), self.app.queue.error is not None
+        keys = {key_id: self.app.key_for(key_id) for key_id in ("job.resubmit", "tab.stacks")}
         try:
-            self._diagnosis, explained, view = await in_thread(lambda: _diagnose(jobs, is_stale=is_stale))
+            self._diagnosis, explained, view = await in_thread(
+                lambda: _diagnose(jobs, keys, is_stale=is_stale)
+            )
         except ClusterqError as error:
             self._diagnosis, view = None, error_view(error)
         else:
@@ -93,7 +96,9 @@ class WhyTab(TextTab):
             await resubmit_script(self.app, job_id, job_id, found.remedy.values, replaces=True)
 
 
-def _diagnose(jobs: list[TrackedJob], *, is_stale: bool) -> "tuple[Diagnosis, TrackedJob, RenderableType]":
+def _diagnose(
+    jobs: list[TrackedJob], keys: dict[str, str], *, is_stale: bool
+) -> "tuple[Diagnosis, TrackedJob, RenderableType]":
     """Return the diagnosis, the job or task that it is about, and its view."""
     # Imported here, off the app's thread: they bring in the plan and every rule.
     from clusterq.services.why import why_parts
@@ -104,6 +109,11 @@ def _diagnose(jobs: list[TrackedJob], *, is_stale: bool) -> "tuple[Diagnosis, Tr
     if found.remedy:
         how = "keep its place in the queue, and run" if found.remedy.is_in_place else "run again"
         lines += ["", Text(printable(f"It can {how} {found.remedy.description}."), "green")]
+    elif found.kind and explained.run and explained.job.state != "PENDING":
+        hint = f"{keys['job.resubmit']} runs it again, with a change."
+        if found.kind in ("rank-stuck", "straggler") and keys["tab.stacks"]:
+            hint = f"{keys['tab.stacks']} shows the stacks. {hint}"
+        lines += ["", Text(hint, "green")]
     if is_stale and not explained.job.has_ended:
         lines += ["", Text("Slurm does not answer, so this is the job as it was last seen.", "yellow")]
     return found, explained, Group(*lines)
