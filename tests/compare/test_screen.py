@@ -79,6 +79,8 @@ async def test_it_follows_a_run_that_goes_on_and_names_are_no_markup():
         assert ids_in_order(user) == ["1", "2"]
         await user.pilot.click("#compared", offset=(user.screen_text.splitlines()[2].index("name"), 1))
         await user.sees("name▲")
+        await user.press("b")
+        await user.sees("higher is better", "*2")
 
 
 async def test_quantizations_show_size_against_quality_one_set_at_a_time():

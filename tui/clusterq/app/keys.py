@@ -71,6 +71,7 @@ KEYS = {
     "compare.log_scale": KeySpec("L", "log", "Use a log scale, or not"),
     "compare.details": KeySpec("i", "details", "Show every value of the run, and the notes"),
     "compare.save": KeySpec("w", "csv", "Save the table as CSV"),
+    "compare.goal": KeySpec("b", "", "Say whether low or high is best for the plotted metric"),
     "compare.next_metric": KeySpec("right_square_bracket", "", "Plot the next metric"),
     "compare.previous_metric": KeySpec("left_square_bracket", "", "Plot the previous metric"),
     "compare.zoom_in": KeySpec("plus,equals_sign", "", "Show only the later half of the steps"),

@@ -10,6 +10,7 @@ from clusterq.runs.record import Run
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.compare.comparison import ComparedRun, Comparer, Comparison
 from clusterq.services.compare.members import Members, first_attempts_of, identity, one_by_one
+from clusterq.telemetry.goals import Goal
 from clusterq.telemetry.metrics import Point
 
 _KEPT_CURVES = 64
@@ -26,10 +27,11 @@ class LiveComparison:
         self._first_attempts: dict[Path, Run] | None = None
         self._curves: dict[str, tuple[ComparedRun, Mapping[str, Sequence[Point]]]] = {}
 
-    def read(self, queue: QueueSnapshot | None, *, afresh: bool = False) -> Comparison:
+    def read(self, queue: QueueSnapshot | None, goals: Mapping[str, Goal], *, afresh: bool) -> Comparison:
+        """New goals count once the runs are read afresh."""
         with self._lock:
             if afresh:
-                self._comparer, self._first_attempts = Comparer(), None
+                self._comparer, self._first_attempts = Comparer(goals), None
             if queue and queue is not self._queue:
                 self._queue = queue
                 self._follow(queue)

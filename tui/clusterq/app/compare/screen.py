@@ -34,6 +34,7 @@ from clusterq.services.compare.comparison import ComparedRun, Comparison
 from clusterq.services.compare.export import as_csv
 from clusterq.services.compare.members import one_by_one
 from clusterq.services.compare.results import SIZE
+from clusterq.telemetry.goals import Goal
 from clusterq.views.compare.cells import cell, heading
 from clusterq.views.compare.plots import CURVES_UNASKED, LETTERS, PlotOptions
 from clusterq.views.plot import SMOOTHINGS
@@ -79,6 +80,7 @@ class CompareScreen(MainScreen):
         # Until the user chooses, the metric and the order follow what the runs print.
         self._has_chosen_metric = self._has_chosen_order = False
         self._is_reversed, self._filter = False, ""
+        self._goals: dict[str, Goal] = {}
         self._pinned: list[str] = []
         self._view = _VIEWS[0]
         self._is_reading = self._is_stale = self._wants_afresh = False
@@ -118,7 +120,8 @@ class CompareScreen(MainScreen):
         try:
             while self._is_stale and self.is_attached:
                 afresh, self._is_stale, self._wants_afresh = self._wants_afresh, False, False
-                self._comparison = await in_thread(partial(self._live.read, app.queue.value, afresh=afresh))
+                read = partial(self._live.read, app.queue.value, dict(self._goals), afresh=afresh)
+                self._comparison = await in_thread(read)
                 if self.is_attached:
                     self._show()
         finally:
@@ -241,6 +244,13 @@ class CompareScreen(MainScreen):
 
     def action_previous_metric(self) -> None:
         self.action_next_metric(-1)
+
+    def action_goal(self) -> None:
+        if self._metric:
+            goal = self._goals.get(self._metric) or self._comparison.goal_for(self._metric)
+            self._goals[self._metric] = "max" if goal == "min" else "min"
+            self._has_chosen_metric = True
+            self.refresh_asked()
 
     def action_pin(self) -> None:
         if not (run := self.table.current):
