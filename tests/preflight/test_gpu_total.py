@@ -9,7 +9,8 @@ from clusterq.base.findings import errors_in
 from clusterq.plan.merge import stack
 from clusterq.plan.profile import Profile
 from clusterq.runs.record import Run
-from clusterq.services.planning import Planner, rerun
+from clusterq.services.plan_of_run import rerun
+from clusterq.services.planning import Planner
 from clusterq.services.scripts import check_script
 from support.cluster import clusterq, job_field, reconfigure, slurm, submit_shell, wait_for_state
 

@@ -9,7 +9,8 @@ from clusterq.base.errors import ClusterqError
 from clusterq.base.findings import errors_in
 from clusterq.plan.merge import nest
 from clusterq.services.export_folders import export_dir_of
-from clusterq.services.planning import Checked, Planner, rerun
+from clusterq.services.plan_of_run import rerun
+from clusterq.services.planning import Checked, Planner
 from support.cluster import clusterq_json, slurm
 from support.plans import headers_only_model
 

@@ -9,7 +9,8 @@ from clusterq.base.errors import ClusterqError
 from clusterq.runs.record import Run
 from clusterq.runs.server import read_server
 from clusterq.runs.tracking import TrackedJob
-from clusterq.services.planning import Planner, values_of_run
+from clusterq.services.plan_of_run import values_of_run
+from clusterq.services.planning import Planner
 from clusterq.slurm.jobs import Job
 from support.app import NARROW, using
 from support.app_data import FixedSources

@@ -135,7 +135,7 @@ def resubmit(
     from clusterq.services.arguments import take_changes, with_changes
     from clusterq.services.job_replace import Replacement, second_copy
     from clusterq.services.jobs import find_and_record, group_meant
-    from clusterq.services.planning import only_tasks_of, rerun
+    from clusterq.services.plan_of_run import only_tasks_of, rerun
     from clusterq.services.sweeps.rerun import failed_tasks, filled_for, labels_in
 
     changes = take_changes(flags, arg, drop_arg)

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.base.findings import Finding, errors_in
@@ -15,10 +15,10 @@ from clusterq.base.units import format_duration
 from clusterq.plan.defaults import Defaults
 from clusterq.plan.draft import Draft
 from clusterq.plan.links import Links
-from clusterq.plan.merge import nest, stack, without
+from clusterq.plan.merge import nest, stack
 from clusterq.plan.model import WORKLOADS
 from clusterq.plan.outputs import with_output_followed
-from clusterq.plan.profile import Profile, load_profile
+from clusterq.plan.profile import Profile
 from clusterq.plan.stages import has_stages
 from clusterq.plan.storage import Values, read_values
 from clusterq.plan.sweep.expansion import first_run, is_sweep
@@ -32,7 +32,6 @@ from clusterq.preflight.limits import check_limits
 from clusterq.preflight.memory import MemoryNeeds
 from clusterq.preflight.queue_room import check_queue_room
 from clusterq.preflight.shapes import Shape, ShapeSearch
-from clusterq.runs.amended_plan import amended, amended_values
 from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.record import Run
 from clusterq.runs.store import default_runs_dir
@@ -48,7 +47,6 @@ from clusterq.services.export_folders import (
     with_likely_folder,
 )
 from clusterq.services.gpu_shape import in_best_shape
-from clusterq.services.kept_changes import catch_up, kept_changes
 from clusterq.services.sweeps.checking import PlannedRun, check_sweep, check_sweep_locally
 from clusterq.services.sweeps.limit import jobs_ahead_of_rerun
 from clusterq.services.sweeps.membership import member_after
@@ -60,9 +58,6 @@ from clusterq.slurm.reader import read_cluster
 from clusterq.workloads import checks
 from clusterq.workloads.draft import make_draft, with_values
 from clusterq.workloads.table import workload_of
-
-# A submit pins these, and they mean nothing for another model.
-COMMIT_KEYS = ["quantize.revision", "quantize.pin"]
 
 
 @dataclass
@@ -326,67 +321,6 @@ def shapes_for_request(planner: Planner, values: Values) -> list[Shape]:
 
 def starting_values(plan_file: Path | None = None, template: str | None = None) -> Values:
     return stack(read_template(template) if template else {}, read_values(plan_file) if plan_file else {})
-
-
-def values_of_run(run: Run, job_id: str = "") -> Values:
-    """Return a run's plan as it was asked for and edited, so that defaults follow whatever is changed."""
-    if not run.plan_path.exists():
-        raise BadInput(
-            f"Job {run.job_id} was a script submitted unchanged, so it has no plan to change.",
-            f"Edit {run.script} and submit it again, or turn it into a plan with `clusterq import`.",
-        )
-    values = without(amended_values(run, job_id), amended(run, job_id).defaulted)
-    # The file spells out every key, and an empty list would read as the wish to clear a profile's.
-    for name, table in values.items():
-        if isinstance(table, dict):
-            values[name] = {key: item for key, item in table.items() if item not in ([], {})}
-    return values
-
-
-class PlanOfRun(NamedTuple):
-    planner: Planner
-    values: Values
-    notes: list[Finding]
-
-
-def rerun(
-    run: Run, changes: Values, site: str | None = None, job_id: str = "", *, is_caught_up: bool = False
-) -> PlanOfRun:
-    if run.workload == "shell":
-        fix = f"For another like it: clusterq shell --like {run.job_id}"
-        raise BadInput(f"Job {run.job_id} was the allocation of a shell, and has no program to run.", fix)
-    profile = load_profile(site)
-    if not site:
-        # The run's plan already holds what its profile said, so only a profile that is named is laid over it.
-        profile = Profile(profile.path, run.folder.parent, profile.gpu_memory_gib)
-    if not job_id and (tasks := changes.get("resources", {}).get("array")):
-        job_id = f"{run.job_id}_{tasks}"
-    if not is_caught_up:
-        catch_up(run)
-    notes = kept_changes(run, job_id, frozenset(changes.get("resources", {})))
-    before = values_of_run(run, job_id)
-    # The job keeps its commits, so that it can use its save.
-    model = before.get("quantize", {}).get("model")
-    if changes.get("quantize", {}).get("model", model) != model:
-        before = without(before, COMMIT_KEYS)
-    values = stack(before, profile.plan_values, changes)
-    dependency = before.get("resources", {}).get("dependency")
-    if dependency and "dependency" not in changes.get("resources", {}) and dependency != "singleton":
-        message = f"It keeps the dependency {dependency}. Once Slurm has forgotten a job, it no longer waits for it."
-        notes.append(
-            Finding("dependency", "warning", message, "Name the new job with -d, or drop it with -d ''.")
-        )
-    return PlanOfRun(Planner(profile, earlier=run, params=run.params), values, notes)
-
-
-def only_tasks_of(job_id: str, run: Run) -> Values:
-    """Return the change with which a rerun of 12_3 or 12_[3-5] leaves the array's other tasks out."""
-    # A sweep's run is a plan of its own.
-    tasks = "" if run.task else job_id.partition("_")[2].strip("[]")
-    if not tasks.isdecimal() and tasks and "%" not in tasks:
-        # No more of them at once than before.
-        tasks += "".join(run.array.partition("%")[1:])
-    return nest({"resources.array": tasks}) if tasks else {}
 
 
 def describe_start(shape: Shape) -> str:

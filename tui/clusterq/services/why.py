@@ -30,7 +30,8 @@ from clusterq.services.editing.remedies import edit_line, in_place_if_possible
 from clusterq.services.job_replace import waiting_for
 from clusterq.services.jobs import find_and_record, group_of_all, tasks_in_words
 from clusterq.services.left_held import explain_left_held
-from clusterq.services.planning import Planner, describe_start, only_tasks_of, values_of_run
+from clusterq.services.plan_of_run import only_tasks_of, values_of_run
+from clusterq.services.planning import Planner, describe_start
 from clusterq.services.sweeps.limit import limit_of
 from clusterq.services.vitals import with_worst_alert
 from clusterq.slurm.cluster import Cluster

@@ -137,7 +137,7 @@ class JobActionsScreen(MainScreen):
         """Open the form on the job's plan, or the dialog on its script, with these changes."""
         from clusterq.app.launch.rerun import Rerun
         from clusterq.plan.merge import stack
-        from clusterq.services.planning import only_tasks_of
+        from clusterq.services.plan_of_run import only_tasks_of
 
         job_id = tracked.whole_id if self.tasks else tracked.job.id
         if not tracked.run:

@@ -241,7 +241,7 @@ async def _replace(app: BaseApp, parts: Sequence[TrackedJob], asked: Changes) ->
     from clusterq.app.job.script_dialog import resubmit_script
     from clusterq.app.launch.rerun import Rerun
     from clusterq.plan.merge import stack
-    from clusterq.services.planning import only_tasks_of
+    from clusterq.services.plan_of_run import only_tasks_of
 
     run, job_id = parts[0].run, name_of(parts)
     if run:

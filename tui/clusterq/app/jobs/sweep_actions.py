@@ -13,7 +13,7 @@ from clusterq.base.findings import errors_in
 from clusterq.base.units import counted
 from clusterq.plan.storage import Values
 from clusterq.runs.tracking import TrackedJob
-from clusterq.services.planning import only_tasks_of
+from clusterq.services.plan_of_run import only_tasks_of
 from clusterq.services.sweeps.rerun import SweepRerun, check_rerun, failed_tasks
 
 if TYPE_CHECKING:

@@ -20,7 +20,8 @@ from clusterq.plan.secrets import hide_credentials, is_credential, lift_secrets,
 from clusterq.plan.storage import Values, to_toml
 from clusterq.plan.sweep.expansion import MAX_RUNNING, SWEEP
 from clusterq.preflight.memory import MemoryEstimate
-from clusterq.services.planning import COMMIT_KEYS, Checked, Planner
+from clusterq.services.plan_of_run import COMMIT_KEYS
+from clusterq.services.planning import Checked, Planner
 from clusterq.slurm.cluster import Cluster
 
 _MODEL = "quantize.model"

@@ -21,7 +21,8 @@ from clusterq.plan.storage import Values, read_values
 from clusterq.plan.template_catalogue import read_template, template_path, template_paths
 from clusterq.runs.record import Run
 from clusterq.runs.store import iter_runs
-from clusterq.services.planning import Planner, rerun
+from clusterq.services.plan_of_run import rerun
+from clusterq.services.planning import Planner
 from clusterq.services.sweeps.stored_plan import plan_path_of
 
 _PAST_RUNS = 30

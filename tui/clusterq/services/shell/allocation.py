@@ -16,7 +16,8 @@ from clusterq.runs.lookup import refresh
 from clusterq.runs.record import Run
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob, go_to_cluster_of, just_submitted
-from clusterq.services.planning import Checked, Planner, values_of_run
+from clusterq.services.plan_of_run import values_of_run
+from clusterq.services.planning import Checked, Planner
 from clusterq.services.shell.session import Progress, Session
 from clusterq.services.shell.signals import Endings
 from clusterq.slurm.jobs import control

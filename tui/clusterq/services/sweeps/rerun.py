@@ -25,7 +25,8 @@ from clusterq.services import job_control
 from clusterq.services.arguments import with_changes
 from clusterq.services.chains.handover import hand_over
 from clusterq.services.checked import Checked, CheckedSweep
-from clusterq.services.planning import Planner, rerun, values_of_run
+from clusterq.services.plan_of_run import rerun, values_of_run
+from clusterq.services.planning import Planner
 from clusterq.services.sweeps.checking import PlannedRun, check_runs
 from clusterq.services.sweeps.limit import limit_of, turn_for
 from clusterq.services.sweeps.membership import Varied

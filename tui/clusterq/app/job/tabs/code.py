@@ -38,7 +38,7 @@ class CodeTab(TextTab):
 
     async def _open_form(self) -> None:
         from clusterq.app.launch.rerun import Rerun
-        from clusterq.services.planning import only_tasks_of
+        from clusterq.services.plan_of_run import only_tasks_of
 
         run, job_id = self.tracked.run, self.tracked.job.id
         assert run
