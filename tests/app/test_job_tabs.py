@@ -75,7 +75,7 @@ async def test_remapped_keys_reach_the_tabs_and_go_before_a_tabs_default_key():
         await user.sees("Cancel job 107?")
         await user.press("n", "b")
         await user.sees("Partitions")
-        assert not user.app._notifications
+        assert [notice.message for notice in user.app._notifications] == []
 
 
 async def test_the_script_is_shown_as_it_was_submitted_and_the_plan_beside_it(sandbox, tmp_path):

@@ -34,6 +34,16 @@ async def test_a_key_with_two_meanings_is_pointed_out():
         await user.is_told("both jobs.filter and job.hold")
 
 
+@pytest.mark.parametrize("key", ["E", "F", "A", "K", "exclamation_mark", "equals_sign", "dollar_sign"])
+async def test_a_stored_key_keeps_its_meaning_when_a_default_wants_it(key):
+    write_settings(f'[keys]\njob.cancel = "{key}"\n')
+    async with using(ClusterqApp(FixedSources(), load_settings())) as user:
+        await user.sees("cancel")
+        await user.press(key)
+        await user.sees("Cancel job 107?")
+        assert [notice.message for notice in user.app._notifications] == []
+
+
 async def test_a_remapped_key_works_and_the_footer_shows_it():
     write_settings('[keys]\njob.cancel = "x"\n"app.cluster" = "f2"\n')
     async with using(ClusterqApp(FixedSources(), load_settings())) as user:

@@ -114,6 +114,14 @@ KEYS = {
     **_TAB_KEYS,
 }
 
+# The ids, or their beginnings, that lose their default key without a word. Every new id belongs here.
+_GIVE_WAY = tuple(
+    """
+    tab. stages. compare. diff. app.usage cluster.shell launch.again
+    job.after job.chain job.change job.shell jobs.columns jobs.compare jobs.rerun_failed
+    """.split()
+)
+
 
 def binding(key_id: str, action: str | None = None, *, show: bool = True) -> Binding:
     """Bind a key to the action that its id names, or to another. With `show` off, the footer leaves it out."""
@@ -146,20 +154,8 @@ def _keys_of(key_id: str, remapped: Mapping[str, str]) -> set[str]:
     return {format_key(key) for key in keys.split(",")}
 
 
-def given_up(remapped: Mapping[str, str]) -> set[str]:
-    """Return the `tab.` ids whose default key app.toml uses for something else on a job's screen.
-
-    The user's choice wins, so that adding a tab never spoils anyone's settings.
-    """
-    taken: set[str] = set()
-    for key_id in remapped.keys() & _ids_on_job_screen():
-        taken |= _keys_of(key_id, remapped)
-    return {key_id for key_id in _ids_in("tab") if key_id not in remapped and _keys_of(key_id, {}) & taken}
-
-
-def clashes(remapped: Mapping[str, str]) -> list[str]:
-    """Return a sentence for each key that has come to mean two things on one screen."""
-    screens = [
+def _ids_by_screen() -> list[list[str]]:
+    return [
         _ids_in("app", "move", "sideways", "cluster"),
         _ids_in("app", "move", "launch"),
         _ids_in("app", "move", "stages"),
@@ -169,9 +165,29 @@ def clashes(remapped: Mapping[str, str]) -> list[str]:
         _ids_on_job_screen(),
         *(list(tab.own_keys) for tab in TABS.values()),
     ]
+
+
+def given_up(remapped: Mapping[str, str]) -> set[str]:
+    """Return the ids whose default key app.toml uses for something else on one of their screens.
+
+    The user's choice wins, so that adding a key never spoils anyone's settings.
+    """
+    without_key = set()
+    for ids in _ids_by_screen():
+        taken: set[str] = set()
+        for key_id in remapped.keys() & ids:
+            taken |= _keys_of(key_id, remapped)
+        for key_id in ids:
+            if key_id.startswith(_GIVE_WAY) and key_id not in remapped and _keys_of(key_id, {}) & taken:
+                without_key.add(key_id)
+    return without_key
+
+
+def clashes(remapped: Mapping[str, str]) -> list[str]:
+    """Return a sentence for each key that has come to mean two things on one screen."""
     without_key = given_up(remapped)
     sentences = {}
-    for ids in screens:
+    for ids in _ids_by_screen():
         for first, second in combinations(ids, 2):
             pair = {first, second}
             if pair & without_key or not pair & remapped.keys():

@@ -12,7 +12,7 @@
 
     # The batch shell of a script that was submitted unchanged. A site's sbatch may be a shell script too.
     if [[ ${CLUSTERQ_CODE_JOB-} == waiting && $(cat "/proc/$PPID/comm") == slurmstepd ]]; then
-        source "$CLUSTERQ_CODE/.clusterq/begin.sh" 2>&3
+        clusterq_errors=3 source "$CLUSTERQ_CODE/.clusterq/begin.sh"
         source "$CLUSTERQ_CODE/.clusterq/enter.sh"
         # The script may hold a secret, so a prepared version of it is handed on without a name.
         clusterq_text=$(! command -v python3 > /dev/null ||

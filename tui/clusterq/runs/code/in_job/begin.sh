@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Sourced by the batch shell, before it enters the working folder.
+# Where its stderr is silenced to hide a trace, clusterq_errors is the descriptor for messages.
 export CLUSTERQ_CODE=${BASH_SOURCE[0]%/.clusterq/*} CLUSTERQ_CODE_JOB=$SLURM_JOB_ID
 # A job that was submitted from another has inherited these.
 unset CLUSTERQ_CODE_SHELL CLUSTERQ_CODE_EDITED
@@ -12,7 +13,7 @@ while IFS= read -r -d '' clusterq_inode && IFS= read -r -d '' clusterq_folder; d
         mkdir "$clusterq_folder" 2> /dev/null || true
     elif [[ $(stat -L -c %i "${clusterq_folder%/*}/" 2> /dev/null) == "$clusterq_inode" ]]; then
         mkdir -m 700 "$clusterq_folder" 2> /dev/null || true
-        echo "clusterq: $clusterq_folder is gone; the job runs its frozen code in a new folder of that name" >&2
+        echo "clusterq: $clusterq_folder is gone; the job runs its frozen code in a new folder of that name" >&"${clusterq_errors:-2}"
     fi
 done < "$CLUSTERQ_CODE/.clusterq/folders"
 
@@ -20,6 +21,6 @@ done < "$CLUSTERQ_CODE/.clusterq/folders"
 clusterq_stamp=${CLUSTERQ_CODE%/*}/started/$SLURM_JOB_ID
 if ! mkdir -p "${clusterq_stamp%/*}" || ! touch "$clusterq_stamp.${SLURM_RESTART_COUNT:-0}" ||
     ! { [[ -e $clusterq_stamp.first ]] || touch "$clusterq_stamp.first"; }; then
-    echo "clusterq: error: the job cannot write to its run directory, which its frozen code needs" >&2
+    echo "clusterq: error: the job cannot write to its run directory, which its frozen code needs" >&"${clusterq_errors:-2}"
     exit 1
 fi
