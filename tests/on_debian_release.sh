@@ -11,7 +11,7 @@ python_home=$("$venv/bin/python" -c 'import sys; print(sys.base_prefix)')
 roots=${DEBIAN_ROOTS:-${XDG_CACHE_HOME:-$HOME/.cache}/clusterq/debian}
 default_tests="tests/slurm tests/sandbox tests/runs tests/site tests/launch tests/preflight/test_shapes.py
     tests/explain tests/shell tests/sbatch tests/formats tests/app/test_job_list.py tests/app/test_jobs_screen.py
-    --deselect tests/launch/test_quantization.py"
+    tests/chains tests/compare tests/queue tests/sweeps --deselect tests/launch/test_quantization.py"
 read -rd '' -a tests <<< "${PYTEST_ARGUMENTS:-$default_tests}" || true
 if [[ $python_home == /usr ]]; then
     echo "The environment's Python is in /usr, which cannot be mounted into another release." >&2

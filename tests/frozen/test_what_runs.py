@@ -295,7 +295,8 @@ echo fresh > a.y''aml; echo "print('fresh')" > made.p''y; echo echo fresh > made
 python show.py; bash made.sh"""
     assert freeze(project, body=body).run() == ["fresh"] * 3
     git(project, "add", "-A")
-    assert freeze(project, body="sed -i s/fresh/again/ made.* a.yaml\npython show.py").run() == ["again"] * 2
+    # Of another length, since Python's own cache misses an edit of the same size within a second.
+    assert freeze(project, body="sed -i s/fresh/anew/ made.* a.yaml\npython show.py").run() == ["anew"] * 2
 
 
 def test_a_job_that_checks_out_its_own_code_is_left_to(freeze, project):

@@ -85,13 +85,19 @@ def test_a_job_of_plain_sbatch_is_replaced_with_its_options_and_followers(sandbo
     assert output_of(new, script).endswith("1 [x][y]")
 
 
+def release_if_held(job):
+    """The new job has the old one's --hold only where Slurm keeps the submit line. Elsewhere it may be over by now."""
+    if job_field(job["job_id"], "Reason").startswith("JobHeld"):
+        slurm("scontrol", "release", job["job_id"])
+
+
 def test_a_script_is_found_where_sbatch_was_called_and_not_where_it_worked(sandbox, script, tmp_path):
     (tmp_path / "job.sh").write_text(SCRIPT)
     old = slurm("sbatch", "--parsable", "-H", "-D", script.parent, "job.sh", "x")
     (script.parent / "job.sh").write_text("#!/bin/bash\necho another\n")
     arguments = [] if "job.sh x" in slurm("scontrol", "show", "job", old) else ["--", "x"]
     new = resubmit(old, *arguments)
-    slurm("scontrol", "release", new["job_id"])
+    release_if_held(new)
     assert output_of(new, script) == f"first: {tmp_path} 1 [x]"
 
 
@@ -100,7 +106,7 @@ def test_arguments_that_lost_their_quotes_are_not_run_split(sandbox, script):
     assert clusterq("resubmit", old, status=1)
     assert clusterq("resubmit", old, "--arg", "lr=2", status=1)
     whole = resubmit(old, "--", "--name", "my run", "--lr", "2")
-    slurm("scontrol", "release", whole["job_id"])
+    release_if_held(whole)
     assert output_of(whole, script).endswith("[--name][my run][--lr][2]")
     assert clusterq("resubmit", old, "--dry-run", "--", "--name", "my", "run", "--lr", "1")
 

@@ -32,7 +32,8 @@ def sweep_of(kinds, *flags):
     return submitted["group"], [job["job_id"] for job in submitted["jobs"]]
 
 
-async def test_a_run_that_diverged_and_completed_is_found_from_the_folded_row(sandbox):
+async def test_a_run_that_diverged_and_completed_is_found_from_the_folded_row(own_sandbox):
+    # With other tests' jobs in the list, there would be no room for the log.
     group, (healthy, diverged) = sweep_of("learns,diverges", "--no-agent")
     for job_id in (healthy, diverged):
         wait_for_state(job_id, "COMPLETED")
