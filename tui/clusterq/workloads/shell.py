@@ -4,6 +4,7 @@ from clusterq.plan.defaults import Defaults
 from clusterq.plan.model import Plan
 from clusterq.plan.program import Program
 from clusterq.workloads.base import Workload
+from clusterq.workloads.one_process import one_rank_on_each_node
 from clusterq_ptq.spec import run_files
 
 LEASE_SECONDS = 240
@@ -27,7 +28,7 @@ class ShellWorkload(Workload):
     uses_active_environment = True
 
     def defaults(self, plan: Plan) -> Defaults:
-        return {"name": "shell", plan.ranks_per_node_key: 1}
+        return {"name": "shell"} | one_rank_on_each_node(plan)
 
     def program(self, plan: Plan) -> Program:
         return Program(["bash", "-c", holder(LEASE_SECONDS)])
