@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,8 @@ pytest_plugins = ["support.tiers", "support.schedule"]
 
 # Workers and ranks already outnumber the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A run in the background ignores SIGINT, and so would its commands and its sandboxes' jobs.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

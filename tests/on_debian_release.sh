@@ -27,7 +27,7 @@ for suite in "${@:2}"; do
         # Installed, where `make test` has them unpacked; and with no service started.
         printf '#!/bin/sh\nexit 101\n' | install -m 755 /dev/stdin "$root/usr/sbin/policy-rc.d"
         DEBIAN_FRONTEND=noninteractive chroot "$root" apt-get install -qq --yes --no-install-recommends \
-            slurmctld slurmd slurm-client munge libnss-wrapper procps libffi8 libsqlite3-0 >> "$root.log" 2>&1
+            slurmctld slurmd slurm-client munge libnss-wrapper git procps libffi8 libsqlite3-0 >> "$root.log" 2>&1
         chroot "$root" useradd --create-home tester
     fi
     cp /etc/hosts /etc/resolv.conf "$root/etc/"

@@ -19,9 +19,8 @@ class Terminal:
     def __init__(self, arguments, env):
         self.master, slave = pty.openpty()
         self.resize(30, 160)
-        # A test run in the background ignores SIGINT, and its children would too.
         self.process = subprocess.Popen(
-            ["env", "--default-signal", "setsid", "--ctty", *CLUSTERQ, *map(str, arguments)],
+            ["setsid", "--ctty", *CLUSTERQ, *map(str, arguments)],
             stdin=slave,
             stdout=slave,
             stderr=slave,
