@@ -4,12 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from clusterq.plan.payload import AGENT_PACKAGE, payload_folder
 from clusterq.plan.script import agent
+from clusterq.plan.storage import plan_values, to_toml
 from clusterq.runs.code import hook
+from clusterq.runs.code.snapshot import Snapshot
+from clusterq.services.chains.stored_plan import store_plan
 from support.projects import edit_all, git, repository, write
 
 LOOKS = """\
@@ -173,3 +177,74 @@ def test_the_agent_leaves_an_empty_python_path_to_a_live_script(freeze, project,
 
     assert b"/hook" in seen(start) if keeps_hook else seen(start) == seen("")
     assert b"/hook" in seen(start, PYTHONPATH="own")
+
+
+SETUP = """\
+source profiles/big.sh; . ./activate_env.sh
+export PYTHONPATH=lib${PYTHONPATH:+:$PYTHONPATH}
+echo $SIZE $NAME; python prepare.py; bash prepare.sh; cat words.txt
+"""
+
+
+@pytest.mark.parametrize("has_body", [False, True])
+def test_the_setup_reads_the_submitted_files(freeze, project, has_body):
+    files = {
+        "profiles/big.sh": "export SIZE=old",
+        "activate_env.sh": "NAME=old",
+        "prepare.py": "import word",
+        "lib/word.py": "print('old')",
+        "prepare.sh": "echo old",
+        "words.txt": "old\n",
+    }
+    repository(project, files)
+    shows = "echo $SIZE $PYTHONPATH; source activate_env.sh; echo $NAME; exit 4"
+    workload = {"body": shows} if has_body else {"command": ["bash", "-c", shows]}
+    job = freeze(project, runtime={"setup": SETUP}, **workload)
+    later = freeze(project, runtime={"setup": SETUP}, **workload)
+    unchanged = job.run(status=4)
+    edit_all(project)
+    assert later.run(status=4) == unchanged == ["old"] * 6 + ["lib", "old"]
+
+
+def test_the_log_and_the_record_name_what_a_program_without_a_hook_reads_live(freeze, project):
+    repository(project, {"a.py": "import b", "b.py": "print('old')", "kernel.cu": "old", "same.py": ""})
+    hooked, isolated = freeze(project, "python", "a.py"), freeze(project, "python", "-E", "a.py")
+    assert (hooked.run(), hooked.done.stderr, hooked.record.changed_files()) == (["old"], "", [])
+    edit_all(project)
+    changed = [f"{project}/b.py", f"{project}/kernel.cu"]
+    assert (hooked.run(attempt=1), isolated.run()) == (["old"], ["new"])
+    assert hooked.record.changed_files() == isolated.record.changed_files() == changed
+    assert f"changed since the submit: {changed[1]}. " in hooked.done.stderr
+    assert f"changed since the submit: {', '.join(changed)}. " in isolated.done.stderr
+
+
+def test_any_run_that_shares_a_copy_can_be_deleted(freeze, project):
+    repository(project, {"a.py": "print('old')"})
+    snapshot = Snapshot()
+    first, second, third = (freeze(project, "python", "a.py", snapshot=snapshot) for _ in range(3))
+    edit_all(project)
+    assert first.run() == ["old"]
+    shutil.rmtree(first.folder)
+    shutil.rmtree(second.folder)
+    assert third.run() == ["old"]
+
+
+def test_a_body_that_follows_a_moved_output_is_the_stored_one(freeze, project):
+    repository(project, {"env.sh": "WORD=old"})
+    job = freeze(project, body="source env.sh; echo $WORD first")
+    edit_all(project)
+    assert job.run() == ["old", "first"]
+    queued = (job.folder / "batch").read_text()
+    values = plan_values(job.draft.plan)
+    run = SimpleNamespace(folder=job.folder, plan_path=job.folder / "plan.toml", job_id="7")
+    run.plan_path.write_text(to_toml(values))
+    store_plan(run, values | {"body": "source env.sh; echo $WORD second"})
+    write(
+        job.folder,
+        {"stored": queued.replace("first", "second"), "queued": f'source "$PWD/stored"; exit\n{queued}'},
+    )
+    variables = os.environ | {"CLUSTERQ_RUN_DIR": str(job.folder), "SLURM_JOB_ID": "7"}
+    printed = subprocess.check_output(
+        ["bash", job.folder / "queued"], cwd=job.folder, env=variables, text=True
+    )
+    assert printed.split() == ["old", "second"]

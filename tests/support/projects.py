@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from clusterq.plan.profile import Profile
-from clusterq.plan.script import frozen_code
+from clusterq.plan.script import environment, frozen_code
 from clusterq.runs.code.record import read_code
 from clusterq.runs.code.snapshot import Snapshot
 from clusterq.workloads.draft import make_draft
@@ -74,7 +74,7 @@ class Frozen:
     def run(self, attempt=0, status=0, **variables):
         plan = self.draft.plan
         lines = ["set -euo pipefail", frozen_code.begin(plan), f"cd {shlex.quote(plan.launch.workdir)}"]
-        lines.append(plan.runtime.setup or "")
+        lines.append(frozen_code.around_setup(plan, environment.setup(plan.runtime)))
         if plan.body:
             lines += [frozen_code.before_body(plan), "set +euo pipefail", plan.body]
         else:

@@ -112,10 +112,12 @@ export HF_TOKEN_PATH=${HF_TOKEN_PATH:-${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}
 export HF_HOME=/cache
 export HF_HUB_CACHE=$HF_HOME/hub
 
+[[ ! -f $CLUSTERQ_RUN_DIR/code/.clusterq/before-setup.sh ]] || source "$CLUSTERQ_RUN_DIR/code/.clusterq/before-setup.sh"
 # Set-up from the plan.
 set +u
 ulimit -l unlimited
 set -u
+[[ ! -f $CLUSTERQ_RUN_DIR/code/.clusterq/after-setup.sh ]] || source "$CLUSTERQ_RUN_DIR/code/.clusterq/after-setup.sh"
 
 # The agent lets `clusterq top` look inside the job, which goes on without it.
 [[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_agent ]] ||

@@ -20,6 +20,7 @@ class JobCode:
     record: CodeRecord
     diff: str
     packages: Packages
+    changed_files: list[str]
 
     @property
     def changed_packages(self) -> dict[str, tuple[str, str]]:
@@ -42,6 +43,7 @@ class JobCode:
             "copy": str(record.folder) if record.folder else None,
             "trees": list(record.trees.values()),
             "diff": self.diff,
+            "changed_files": self.changed_files,
             "environment": self.packages.environment,
             "packages": self.packages.versions,
             "packages_seen_by": "job" if self.packages.seen_by_job else "submit",
@@ -63,7 +65,7 @@ def code_of(tracked: TrackedJob) -> JobCode:
             f"Job {job_id} has no record of its code: {path} {state}.",
             "A job that is submitted anew gets one.",
         )
-    return JobCode(record, record.diff(), packages_of(record))
+    return JobCode(record, record.diff(), packages_of(record), record.changed_files())
 
 
 def code_findings(run: Run) -> list[Finding]:

@@ -9,7 +9,7 @@ from clusterq.base.units import counted, format_bytes
 from clusterq.runs.code.record import CodeRecord
 from clusterq.services.code import JobCode
 
-_LEFT_OUT_SHOWN = 8
+_PATHS_SHOWN = 8
 # A view is laid out whole, and a diff may have megabytes.
 _DIFF_LINES_SHOWN = 2_000
 _LINE_STYLES = {
@@ -32,9 +32,10 @@ def summary_view(code: JobCode) -> RenderableType:
         commit = record.other_commits.get(folder, "")
         rows.append(("With", f"{folder} at {commit[:12]}" if commit else folder))
     left_out = [f"{path} ({reason})" for path, reason in record.left_out.items()]
-    if len(left_out) > _LEFT_OUT_SHOWN:
-        left_out[_LEFT_OUT_SHOWN:] = ["and more"]
-    rows.append(("Left out", ", ".join(left_out)))
+    rows.append(("Left out", _some_of(left_out)))
+    if code.changed_files:
+        names = _some_of([path.removeprefix(f"{record.root}/") for path in code.changed_files])
+        rows.append(("Changed", f"{names} before the job started. Only Python and Bash read the copy."))
     rows += [("Note", note) for note in record.notes if not note.startswith("Left out")]
     if packages.versions:
         when = "as the job found them" if packages.seen_by_job else "at the submit"
@@ -53,6 +54,11 @@ def summary_view(code: JobCode) -> RenderableType:
                 Text(label), Text(printable(value), "yellow" if label in ("Note", "Changed") else "")
             )
     return table
+
+
+def _some_of(paths: list[str]) -> str:
+    more = ", and more" if len(paths) > _PATHS_SHOWN else ""
+    return ", ".join(paths[:_PATHS_SHOWN]) + more
 
 
 def _how_it_ran(record: CodeRecord) -> str:

@@ -36,6 +36,14 @@ fi"""
     return lines
 
 
+def around_setup(plan: Plan, setup: str) -> str:
+    if not setup or not is_frozen(plan):
+        return setup
+    # The copy that `--same-code` takes from an earlier job may lack these files.
+    before, after = (f"{_TOOLS}/{side}-setup.sh" for side in ("before", "after"))
+    return f'[[ ! -f {before} ]] || source "{before}"\n{setup}\n[[ ! -f {after} ]] || source "{after}"'
+
+
 def before_body(plan: Plan) -> str:
     return _source("body.sh") if plan.body and is_frozen(plan) else ""
 
@@ -45,7 +53,7 @@ def in_task(plan: Plan) -> str:
 
 
 def mounts(plan: Plan) -> list[str]:
-    """Return the lines that show an image a copy that is another run's, and the marks that jobs share."""
+    """Return the lines that show an image a copy that several runs share, and the marks that jobs share."""
     if not is_frozen(plan):
         return []
     return [

@@ -48,7 +48,7 @@ def render(plan: Plan, program: Program) -> str:
         f"cd {quote(plan.launch.workdir)}" if plan.launch.workdir else "",
         environment.activation(plan.runtime),
         environment.variables(plan, program),
-        environment.setup(plan.runtime),
+        frozen_code.around_setup(plan, environment.setup(plan.runtime)),
         agent.in_batch_shell(plan),
         frozen_code.before_body(plan),
     ]

@@ -8,6 +8,7 @@ from typing import Any, get_origin
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import FORMAT, read_json
+from clusterq.runs.code.in_job.clusterq_frozen import index
 from clusterq_ptq.spec import run_files
 
 
@@ -59,6 +60,14 @@ class CodeRecord:
         with suppress(OSError):
             return (self.run_dir / run_files.CODE_DIFF).read_bytes()
         return b""
+
+    def changed_files(self) -> list[str]:
+        """Return the frozen files that the job found edited or removed as it started."""
+        paths: set[bytes] = set()
+        for listing in (self.run_dir / index.EDITED).glob(f"*{index.CHANGES_SUFFIX}"):
+            with suppress(OSError):
+                paths.update(listing.read_bytes().split(b"\0")[:-1])
+        return sorted(path.decode(errors="replace") for path in paths)
 
     def diff(self) -> str:
         return self.patch().decode(errors="replace")

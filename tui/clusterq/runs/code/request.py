@@ -13,6 +13,7 @@ from clusterq.plan.model import Plan
 from clusterq.plan.paths import is_local
 from clusterq.plan.program import with_interpreter
 from clusterq.plan.recipe_file import imports_of
+from clusterq.plan.script.environment import setup
 from clusterq.runs.code import kinds
 
 # The option under which a file counts as named if a shell sends output to it.
@@ -84,7 +85,7 @@ class CodeRequest:
             return
         python_path = runtime.env.get("PYTHONPATH", "" if runtime.image else os.environ.get("PYTHONPATH", ""))
         self.add_place(workdir, python_path, environment_of(plan))
-        self.add_shell(runtime.setup or "", workdir)
+        self.add_inline_shell(setup(runtime), workdir)
         self.add_inline_shell(plan.body or "", workdir)
         self.add_command(with_interpreter(plan.command), workdir)
         self.runs_shell_scripts |= bool(plan.command)

@@ -22,7 +22,7 @@ _TOOLS = "$CLUSTERQ_CODE/.clusterq"
 # In a subshell, this takes the hooks out of PYTHONPATH and puts them into $clusterq_hooks.
 _SPLIT = f'{{ set +x; }} 2> /dev/null; . "{_TOOLS}/split-path.sh"'
 _OF_INTEREST = re.compile(r"PYTHONPATH|BASH_SOURCE|<|\.(sh|py)\b|(^|[\s;&|({])(source|\.)\s", re.MULTILINE)
-_ENVIRONMENT_SCRIPT = re.compile(r"(^|/)activate|conda\.sh|^[\"']?/etc/|bashrc|profile")
+_ENVIRONMENT_SCRIPT = re.compile(r"""(^|/bin/)activate(?![\w.-])|/conda\.sh|^["']?/etc/|/\.bashrc""")
 _ASSIGNMENT = re.compile(r"""(?<![^\s;(&|,="'])PYTHONPATH=""")
 _NO_VALUE = re.compile(r"""(""|'')?(\s|;|$)""")
 # One line of names, variables and quotes that is no device, pattern or process substitution.

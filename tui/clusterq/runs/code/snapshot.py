@@ -16,6 +16,7 @@ from clusterq.plan.draft import Draft
 from clusterq.plan.model import Plan
 from clusterq.plan.script.frozen_code import is_frozen
 from clusterq.plan.secrets import hide_credentials
+from clusterq.runs.all_or_none import current_submits
 from clusterq.runs.code import copying, git, kinds
 from clusterq.runs.code.copying import Entry
 from clusterq.runs.code.diff import MOST_DIFF_BYTES, diff_file
@@ -24,6 +25,7 @@ from clusterq.runs.code.packages import packages_in
 from clusterq.runs.code.record import CodeRecord, read_code
 from clusterq.runs.code.request import CodeRequest, environment_of, request_of
 from clusterq.runs.code.trees import Tree, find_trees
+from clusterq.runs.store import run_folder
 from clusterq_ptq.spec import run_files
 
 _NAMES_SHOWN = 3
@@ -59,7 +61,8 @@ class Snapshot:
         """Put the code and its record into a new run directory. After the first, that takes a link and a file."""
         plan, freezes = draft.plan, is_frozen(draft.plan)
         has_code = bool(freezes or plan.command or plan.body)
-        if has_code and freezes in self._taken:
+        # A submit that was refused has lost its folder, and the app may try again.
+        if has_code and freezes in self._taken and self._taken[freezes].run_dir.exists():
             _link_copy(self._taken[freezes].run_dir, run_dir)
         elif has_code:
             others = [other.plan for other in self._drafts if is_frozen(other.plan) == freezes]
@@ -124,10 +127,22 @@ def _outputs_of(drafts: Sequence[Draft], workdirs: list[str]) -> set[str]:
 
 
 def _link_copy(first_run_dir: Path, run_dir: Path) -> None:
-    if (first_run_dir / run_files.CODE).exists():
-        (run_dir / run_files.CODE).symlink_to(first_run_dir / run_files.CODE)
+    copy = first_run_dir / run_files.CODE
+    if copy.exists():
+        if not copy.is_symlink():
+            _move_out(copy)
+        (run_dir / run_files.CODE).symlink_to(copy.readlink())
     if (first_run_dir / run_files.OWN_PYTHON_PATH).exists():
         (run_dir / run_files.OWN_PYTHON_PATH).touch()
+
+
+def _move_out(copy: Path) -> None:
+    """Give a copy that is to be shared a folder of its own, so that any run can be deleted. Its job is still held."""
+    with run_folder(copy.parent.parent, "shared-code") as folder:
+        copy.rename(folder / run_files.CODE)
+        copy.symlink_to(folder / run_files.CODE)
+    if submits := current_submits():
+        submits.folders.append(folder)
 
 
 def _with_packages(record: CodeRecord, environment: Path | None) -> CodeRecord:

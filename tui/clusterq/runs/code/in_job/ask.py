@@ -1,4 +1,4 @@
-"""The job's shell runs this: `ask.py command|run|start WORDS`, `input FILE`, or `body|script SCRIPT`."""
+"""The job's shell runs this: `ask.py command|run|start WORDS`, `input FILE`, or `setup|body|script SCRIPT`."""
 
 import os
 import sys

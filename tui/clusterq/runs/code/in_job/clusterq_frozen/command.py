@@ -6,9 +6,9 @@ import shutil
 import signal
 import sys
 
-from . import edits, index
+from . import changes, edits, index
 from .files import FrozenFiles
-from .other_programs import changed_arguments, prepare_for_shell, run_with_frozen_arguments
+from .other_programs import changed_arguments, compare_for_shell, prepare_for_shell, run_with_frozen_arguments
 from .places import is_there
 
 _PYTHON = re.compile(r"python[\d.]*")
@@ -16,6 +16,8 @@ _PYTHON = re.compile(r"python[\d.]*")
 _ISOLATING = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
 _SHELL_TEXT_SWITCH = re.compile(r"-[a-z]*c")
 _BODY_START = "\nset +euo pipefail\n"
+# The lines that source these two stand around the set-up.
+_SETUP = re.compile(r'/before-setup\.sh"\n(.*?)(\n[^\n]*/after-setup\.sh"\n.*)', re.DOTALL)
 # The shell stops the job at this status. Any other means that there is no usable python3 to ask.
 _FAILED = 3
 
@@ -94,6 +96,8 @@ def frozen_command(code: str, words: "list[str]") -> "tuple[list[str], bool]":
         words = [re.sub(r"^PYTHONPATH=(?=.)", lambda _: hook, word) for word in words]
     is_shell = os.path.basename(words[0]) in ("bash", "sh", "dash")
     if not is_shell and _has_hooked_python(interpreter + words):
+        if os.environ.get("SLURM_PROCID", "0") == "0":
+            changes.record(code, files, files.changed_paths(), is_python=True)
         return words, False
     os.environ["CLUSTERQ_CODE_SHELL"] = "1"
     prepare_for_shell(code, files)
@@ -111,6 +115,16 @@ def frozen_batch_text(code: str, script: str, is_body: bool) -> str:
     prepare_for_shell(code, FrozenFiles(code))
     prepared = _prepared_text(code, text.partition(_BODY_START)[2] if is_body else text)
     return _BODY_START + prepared if is_body and prepared else prepared
+
+
+def text_from_setup_on(code: str, script: str) -> str:
+    """Return the rest of a batch script with its set-up prepared, or nothing if no frozen file has changed."""
+    with open(script, "rb") as file:
+        found = _SETUP.search(os.fsdecode(file.read()))
+    if not found or not compare_for_shell(code, FrozenFiles(code)):
+        return ""
+    setup, rest = found.groups()
+    return (_prepared_text(code, setup) or setup) + rest
 
 
 def main(question: str, *arguments: str) -> int:
@@ -136,6 +150,8 @@ def _become(words: "list[str]") -> None:
 def _answer(code: str, question: str, arguments: "tuple[str, ...]") -> str:
     if question == "input":
         return FrozenFiles(code).changed_at(arguments[0]) or arguments[0]
+    if question == "setup":
+        return text_from_setup_on(code, arguments[0])
     if question == "command":
         words, has_shell = frozen_command(code, list(arguments))
         return "".join(f"{field}\0" for field in ["shell" if has_shell else "python", *words])

@@ -126,11 +126,8 @@ class FrozenFiles:
         return added, {name for name in missing if self.changed_at(f"{real}/{name}")}
 
     def note_read(self, path: str) -> None:
-        self._unseen.add(real_place(path))
-        self.tell_of(path)
-
-    def tell_of(self, path: str) -> None:
         """Say that a file is read as it was submitted. For code, that goes without saying."""
+        self._unseen.add(real_place(path))
         if not path.endswith((".py", ".sh")):
             message = f"{path} has changed since the submit; the job reads it as it was submitted"
             self._tell(real_place(path), message)

@@ -7,6 +7,8 @@ FOLDERS = "folders"
 SCRIPTS = "scripts"
 # In the run directory.
 EDITED = "edited"
+# There, of each attempt's list of the files that had changed. Each path ends in NUL.
+CHANGES_SUFFIX = ".changed"
 
 # A tree starts with the name of its copy and the path of its original.
 TREE = "T"

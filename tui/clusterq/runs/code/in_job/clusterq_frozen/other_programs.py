@@ -12,12 +12,11 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 
-from . import index
+from . import changes, index
 from .files import FrozenFiles
 from .places import is_there
 
 _MOST_LINKS = 2000
-_MOST_TOLD = 10
 # The tools with which a shell reads a file.
 _READERS = """
     awk cat cmp comm cp cut diff egrep gawk grep head join jq
@@ -26,25 +25,29 @@ _READERS = """
 
 
 def prepare_for_shell(code: str, files: FrozenFiles) -> None:
-    """Note which files have changed while the job waited, and if any has, put reader.sh in each tool's place."""
+    """Compare the files. The other tasks of the job are spared that, but not its next attempt."""
+    edited = f"{os.path.dirname(code)}/{index.EDITED}"
+    attempt = f"{os.environ['CLUSTERQ_CODE_JOB']}.compared.{os.environ.get('SLURM_RESTART_COUNT', '0')}"
+    if not is_there(f"{edited}/{attempt}"):
+        compare_for_shell(code, files)
+        _touch(edited, [attempt])
+
+
+def compare_for_shell(code: str, files: FrozenFiles) -> bool:
+    """Tell whether files changed while the job waited. If so, note which, and put reader.sh in each tool's place."""
     files.mark_outputs()
     edited = f"{os.path.dirname(code)}/{index.EDITED}"
-    compared = f"{edited}/{os.environ['CLUSTERQ_CODE_JOB']}.compared"
-    # The other tasks of the job are spared the comparison, but not its next attempt.
-    attempt = f"{compared}.{os.environ.get('SLURM_RESTART_COUNT', '0')}"
-    if is_there(attempt):
-        return
     changed = files.changed_paths()
     _touch(f"{edited}/names", {os.path.basename(path) for path in changed})
     # A tool that reads one says nothing, since a script may capture its stderr.
-    for path in [path for path in changed if files.changed_at(path)][:_MOST_TOLD]:
-        files.tell_of(path)
+    changes.record(code, files, changed, is_python=False)
     if changed:
         os.makedirs(f"{edited}/bin", exist_ok=True)
         for tool in filter(shutil.which, _READERS.split()):
             with suppress(FileExistsError):
                 os.symlink(f"{code}/.clusterq/reader.sh", f"{edited}/bin/{tool}")
-    _touch(edited, [os.path.basename(compared), os.path.basename(attempt)])
+    _touch(edited, [f"{os.environ['CLUSTERQ_CODE_JOB']}.compared"])
+    return bool(changed)
 
 
 def _touch(folder: str, names: "Iterable[str]") -> None:

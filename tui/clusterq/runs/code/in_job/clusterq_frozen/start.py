@@ -9,7 +9,8 @@ from .marks import is_visitor
 
 def start(code: str) -> None:
     is_first_rank = os.environ.get("SLURM_PROCID", "0") == os.environ.get("RANK", "0") == "0"
-    if is_first_rank and not is_visitor():
+    # The set-up may be about to install some.
+    if is_first_rank and not is_visitor() and "CLUSTERQ_CODE_SETUP" not in os.environ:
         installed.record(os.path.dirname(code) + "/installed")
     files = FrozenFiles(code)
     if files:
