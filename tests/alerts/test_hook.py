@@ -168,13 +168,41 @@ if is_old: warnings.warn("This process (pid=1) is multi-threaded, use of fork() 
     assert ("multi-threaded" in finish(start(program))) == has_own_thread
 
 
-def test_a_mock_of_open_gets_none_of_the_hooks_calls(start):
+def test_mocks_get_none_of_the_hooks_calls(start):
     process = start(
         "from unittest import mock\ndef mocked():\n    input()\n"
-        "with mock.patch('builtins.open') as opened: mocked()\nprint(opened.call_count)\n"
+        "seen = mock.MagicMock()\n"
+        "of_os = dict.fromkeys('open close stat fstat replace readlink getppid environ'.split(), seen)\n"
+        "with mock.patch('builtins.open', seen), mock.patch.multiple('os', **of_os): mocked()\n"
+        "print(len(seen.mock_calls))\n"
     )
     wait_until(lambda: look() == ("answers", "mocked"))
     assert finish(process) == "0\n"
+
+
+def test_the_thread_gives_way_to_unshare(start):
+    # Python has os.unshare from 3.12. CLONE_THREAD needs no privilege, and is refused among threads.
+    Path("sitecustomize.py").write_text(f"""\
+import ctypes, os
+def unshare(flags):
+    if ctypes.CDLL(None, use_errno=True).unshare(flags): raise OSError(ctypes.get_errno(), "")
+os.unshare = getattr(os, "unshare", unshare)
+__file__ = {str(HOOK / "sitecustomize.py")!r}
+exec(open(__file__).read())
+""")
+    program = "import _thread, os\nprint(_thread._count())\nos.unshare(0x10000)\nprint(_thread._count())"
+    assert finish(start(program, (Path.cwd(), HOOK))) == "1\n0\n"
+
+
+def test_a_subinterpreter_gets_the_environments_sitecustomize_and_no_thread(start):
+    pytest.importorskip("_testcapi")
+    Path("own").mkdir()
+    Path("own/sitecustomize.py").write_text("print('own', flush=True)")
+    inner = "import _thread; print(_thread._count(), flush=True)"
+    process = start(
+        f"import _testcapi\n_testcapi.run_in_subinterp({inner!r})", (HOOK, Path("own").absolute())
+    )
+    assert finish(process) == "own\nown\n0\n"
 
 
 def test_the_steps_of_a_program_that_has_ended_say_nothing_of_the_next(start, tmp_path, monkeypatch):

@@ -7,18 +7,21 @@ While another thread keeps the GIL, the file grows old. The agent then sends SIG
 faulthandler writes the stacks. No system call of the program is interrupted, frames cannot change while the GIL is
 kept, and a process without a handler ignores SIGURG.
 
-Only built-in modules are imported: any other would take the place of a user's module of the same name.
+Only built-in modules are imported: any other would take the place of a user's module of the same name. The thread calls
+`posix` and `_io`, since a program may put mocks in place of `open` and of the functions of `os`.
 """
 
 import _signal  # type: ignore[import-not-found]
+import _stat
 import _thread
 import atexit
-import faulthandler
 import gc
 import marshal
 import os
+import posix
 import sys
-from _io import open  # A program's tests may put a mock in place of the built-in.
+from _io import open
+from os import environ
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,6 +35,8 @@ _ANY_COPY = "/clusterq_agent/hook"
 _MAX_FRAMES = 100
 _MAX_THREADS = 16
 _MAX_GROUPS = 64
+_EINVAL = 22
+_PYTHONS_OWN = os.path.dirname(os.__file__)
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded, use of fork"
 # A host thread waits for a GPU's collective only when it next needs a result.
 _WAITING_CALLS = (
@@ -43,30 +48,36 @@ _WAITING_CALLS = (
 class _Reporter:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._pid = os.getpid()
+        self._pid = posix.getpid()
         self._main_thread = _thread.get_ident()
         self._samples: list[tuple[int, int, bool]] = []
         self._count = 0
         self._may_signal = False
+        self._is_stopped = False
+        self._thread_id = 0
         self._waiting_lines: dict[tuple[str, int], bool] = {}
         self._dump = self._create(f"{self._pid}.dump", os.O_APPEND)
-        self._dump_status = os.fstat(self._dump)
+        self._dump_identity = _identity(self._dump)
         self._go_on, self._running = _thread.allocate_lock(), _thread.allocate_lock()
 
     def _create(self, name: str, flag: int) -> int:
         """Open a file for writing. The folder may have been removed, and anyone can make one of that name."""
-        if not os.path.lexists(self._folder):
-            os.makedirs(self._folder, mode=0o700, exist_ok=True)
-        folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:  # noqa: SIM105
+            posix.mkdir(self._folder, 0o700)
+        except FileExistsError:
+            pass
+        folder = posix.open(self._folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            status = os.fstat(folder)
-            if status.st_uid != os.getuid() or status.st_mode & 0o077:
+            status = posix.fstat(folder)
+            if status.st_uid != posix.getuid() or status.st_mode & 0o077:
                 raise PermissionError(self._folder)
-            return os.open(name, os.O_WRONLY | os.O_CREAT | flag, 0o600, dir_fd=folder)
+            return posix.open(name, os.O_WRONLY | os.O_CREAT | flag, 0o600, dir_fd=folder)
         finally:
-            os.close(folder)
+            posix.close(folder)
 
     def start(self) -> None:
+        import faulthandler
+
         faulthandler.register(_signal.SIGURG, file=self._dump, all_threads=True)
         self._go_on.acquire()
         self._running.acquire()
@@ -83,10 +94,30 @@ class _Reporter:
         has_reported.acquire(timeout=1)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(before=self._excuse_own_thread)
+        for name in ("unshare", "setns"):
+            if hasattr(os, name):
+                setattr(os, name, self._giving_way_to(getattr(os, name)))
+
+    def _giving_way_to(self, call: "Any") -> "Any":
+        """Wrap a system call that the kernel refuses to a process with threads. Ours then ends for good."""
+
+        def retrying(*arguments: "Any", **options: "Any") -> "Any":
+            try:
+                return call(*arguments, **options)
+            except OSError as error:
+                if error.errno != _EINVAL or not self._stop():
+                    raise
+            # The kernel counts a thread for a moment after Python has done with it.
+            for _ in range(1000):
+                if posix.access(f"/proc/self/task/{self._thread_id}", os.F_OK):
+                    self._running.acquire(timeout=0.005)
+            return call(*arguments, **options)
+
+        return retrying
 
     def _excuse_own_thread(self) -> None:
         """Keep Python from warning of a fork among threads, unless the program has started one of its own."""
-        if sys.version_info < (3, 12) or os.getpid() != self._pid:
+        if sys.version_info < (3, 12) or posix.getpid() != self._pid:
             return
         import re
         import warnings
@@ -96,14 +127,17 @@ class _Reporter:
         excuse = ("ignore", re.compile(_FORK_WARNING), DeprecationWarning, None, 0)
         if excuse in filters:
             filters.remove(excuse)
-        if _thread._count() == 1:
+        if _thread._count() == 1 and not self._is_stopped:
             filters.insert(0, excuse)
 
-    def _stop(self) -> None:
-        """End the thread before the interpreter is taken apart. A forked child has no such thread."""
-        if os.getpid() == self._pid:
-            self._go_on.release()
-            self._running.acquire(timeout=1)
+    def _stop(self) -> bool:
+        """End the thread before the interpreter is taken apart. Tell whether there was one: a forked child has none."""
+        if posix.getpid() != self._pid or self._is_stopped:
+            return False
+        self._is_stopped = True
+        self._go_on.release()
+        self._running.acquire(timeout=1)
+        return True
 
     def _run(self, has_reported: "_thread.LockType") -> None:
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, {_signal.SIGURG})
@@ -113,15 +147,16 @@ class _Reporter:
         while not self._go_on.acquire(timeout=0.1 + 0.2 * (self._count * 0.618034 % 1)):
             self._look()
         try:
-            os.unlink(f"{self._folder}/{self._pid}")
-            os.unlink(f"{self._folder}/{self._pid}.dump")
-            os.rmdir(self._folder)
+            posix.unlink(f"{self._folder}/{self._pid}")
+            posix.unlink(f"{self._folder}/{self._pid}.dump")
+            posix.rmdir(self._folder)
         except OSError:
             pass
         self._running.release()
 
     def _look(self) -> None:
         try:
+            self._thread_id = self._thread_id or int(posix.readlink("/proc/thread-self").rpartition("/")[2])
             could_signal, self._may_signal = self._may_signal, self._has_own_handler()
             reports = self._count % _SAMPLES_A_REPORT == 0 or could_signal != self._may_signal
             stack, *others = self._stacks(_MAX_THREADS if reports else 0)
@@ -147,7 +182,7 @@ class _Reporter:
         if (path, line) not in self._waiting_lines:
             text = _source_line(path, line).lower()
             # A queue or a child process is waited for in the same words.
-            is_python_own = path.startswith(os.path.dirname(os.__file__)) and "-packages/" not in path
+            is_python_own = path.startswith(_PYTHONS_OWN) and "-packages/" not in path
             waits = not is_python_own and any(call in text for call in _WAITING_CALLS)
             self._waiting_lines[path, line] = waits
         return self._waiting_lines[path, line]
@@ -156,13 +191,13 @@ class _Reporter:
         joined_rank, collectives = _collectives()
         report = {
             "pid": self._pid,
-            "parent": os.getppid(),
-            "thread_id": int(os.readlink("/proc/thread-self").rpartition("/")[2]),
+            "parent": posix.getppid(),
+            "thread_id": self._thread_id,
             "thread": _thread.get_ident(),
             "main_thread": self._main_thread,
             "may_signal": self._may_signal,
             "dump_descriptor": self._dump,
-            "ranks": (joined_rank, os.environ.get("RANK"), os.environ.get("SLURM_PROCID")),
+            "ranks": (joined_rank, environ.get("RANK"), environ.get("SLURM_PROCID")),
             "collectives": collectives,
             "samples": self._samples,
             "stack": stack,
@@ -171,16 +206,21 @@ class _Reporter:
         with open(self._create(f"{self._pid}.new", os.O_TRUNC), "wb") as file:
             # Every Python 3 reads this version, whichever the agent runs on.
             file.write(marshal.dumps(report, 2))
-        os.replace(f"{self._folder}/{self._pid}.new", f"{self._folder}/{self._pid}")
+        posix.replace(f"{self._folder}/{self._pid}.new", f"{self._folder}/{self._pid}")
 
     def _has_own_handler(self) -> bool:
         """Tell whether the program has left both the signal and our descriptor alone."""
         if _signal.getsignal(_signal.SIGURG) != _signal.SIG_DFL:
             return False
         try:
-            return os.path.samestat(os.fstat(self._dump), self._dump_status)
+            return _identity(self._dump) == self._dump_identity
         except OSError:
             return False
+
+
+def _identity(descriptor: int) -> "tuple[int, int]":
+    status = posix.fstat(descriptor)
+    return status.st_dev, status.st_ino
 
 
 def _current_frames() -> "dict[int, FrameType]":
@@ -204,7 +244,7 @@ def _stack(frame: "FrameType | None") -> "list[tuple[str, int, str]]":
 
 
 def _source_line(path: str, line: int) -> bytes:
-    if not os.path.isfile(path):
+    if not posix.access(path, os.R_OK) or not _stat.S_ISREG(posix.stat(path).st_mode):
         return b""
     with open(path, "rb") as file:
         for number, text in enumerate(file, 1):
@@ -244,9 +284,11 @@ def _run_the_environments_own() -> None:
 
 if __name__ == "sitecustomize":
     try:
+        # This changes nothing at the start, and fails in a subinterpreter, whose process has its thread already.
+        _signal.set_wakeup_fd(-1)
         # A job that this one submits with sbatch inherits the variable, and is none of our ranks.
-        if f"/clusterq-{os.environ['SLURM_JOB_ID']}-" in os.environ["CLUSTERQ_STACKS"]:
-            _Reporter(os.environ["CLUSTERQ_STACKS"] + "-" + os.environ["SLURMD_NODENAME"]).start()
+        if f"/clusterq-{environ['SLURM_JOB_ID']}-" in environ["CLUSTERQ_STACKS"]:
+            _Reporter(environ["CLUSTERQ_STACKS"] + "-" + environ["SLURMD_NODENAME"]).start()
     except Exception:  # The program runs all the same, without stacks.
         pass
     _run_the_environments_own()
