@@ -138,6 +138,12 @@ def test_a_stage_is_made_to_come_after_another_job(sandbox):
     assert not call_json("resubmit", stage, "--dry-run")["plan"].get("after")
 
 
+def test_a_job_is_made_to_come_after_some_tasks_of_an_array(sandbox):
+    array, job = held("--array=1-5")["job_id"], held()["job_id"]
+    changed = call_json("edit", job, "--after", f"{array}_[2,4]")["changed"]
+    assert changed["dependency"] == f"afterok:{array}_2,afterok:{array}_4"
+
+
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_every_launchers_script_follows_the_counts(sandbox, launcher):
     job = call_json("submit", HELD, "--force", f"--launcher={launcher}", "--", "true")

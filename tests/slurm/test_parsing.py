@@ -3,6 +3,7 @@
 import pytest
 
 from clusterq.base.units import parse_duration
+from clusterq.slurm.dependencies import parse_dependency
 from clusterq.slurm.gres import count_gpus, parse_gpus
 from clusterq.slurm.jobs import Job
 from clusterq.slurm.log_pattern import expand_log_pattern
@@ -154,3 +155,14 @@ def test_durations(text, seconds):
 def test_log_patterns(job_id, pattern, path):
     job = Job(job_id, "12", "run", "me", "gpu", "RUNNING", nodelist="d[001-032,040],f1", workdir="/w")
     assert str(expand_log_pattern(pattern, job)) == path
+
+
+@pytest.mark.parametrize(
+    ("text", "terms"),
+    [
+        ("afterok:12_*(unfulfilled),after:13+5(failed)", "afterok:12,after:13+5"),
+        ("afterok:12:13_4?singleton(unfulfilled)", "afterok:12?afterok:13_4?singleton"),
+    ],
+)
+def test_a_dependency_has_a_term_for_each_job(text, terms):
+    assert str(parse_dependency(text)) == terms

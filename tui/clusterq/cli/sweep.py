@@ -141,7 +141,7 @@ def _announce(
         result["jobs"].append(job)
     result["group"] = group
     if len({run.submission for run in runs}) == 1:
-        result["job_id"] = (runs[0].job_id or "").partition("_")[0]
+        result["job_id"] = runs[0].parent_id
     for summary in list(dict.fromkeys(run.checked.summary for run in sweep.runs[:_ROWS_SHOWN]))[:5]:
         say(summary)
     code = read_code(runs[0].folder)

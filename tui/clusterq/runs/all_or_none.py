@@ -21,9 +21,8 @@ from clusterq.base.files import without_syncing
 from clusterq.runs.store import discard
 from clusterq.runs.unreleased import remove_mark, write_mark
 from clusterq.slurm.commands import SlurmRefused
-from clusterq.slurm.jobs import control, current_user, list_jobs
+from clusterq.slurm.jobs import control, current_user, in_batches, list_jobs
 
-_IDS_PER_CALL = 500
 _IDS_IN_A_MESSAGE = 20
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -119,8 +118,8 @@ def _release(submits: Submits) -> None:
     ids = list(filter(None, map(submits.job_ids.get, scripts)))
     submits.mark(scripts, is_whole=True, goes_on=True)
     try:
-        for start in range(0, len(ids), _IDS_PER_CALL):
-            _release_some(ids[start : start + _IDS_PER_CALL])
+        for batch in in_batches(ids):
+            _release_some(batch)
     except ClusterqError as error:
         submits.mark(scripts, is_whole=True, goes_on=False)
         cause = f"All the jobs were submitted, but they may still be held. {error.cause}"
@@ -144,8 +143,7 @@ def _take_back(submits: Submits, reason: BaseException) -> None:
         ids += _accepted_without_answer(submits)
         # The later ones go first, since they may wait for the earlier.
         ids.reverse()
-        for start in range(0, len(ids), _IDS_PER_CALL):
-            control("cancel", ids[start : start + _IDS_PER_CALL])
+        control("cancel", ids)
     except ClusterqError as error:
         submits.mark(submits.job_ids, is_whole=False, goes_on=False)
         cause = getattr(reason, "cause", "The submit was interrupted.")

@@ -10,7 +10,7 @@ from clusterq.runs.amendments import Amendment, Changes
 from clusterq.runs.chain_links import own_terms, read_links
 from clusterq.runs.changes_in_slurm import KnownRequests, differences
 from clusterq.runs.record import Run
-from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.arrays import task_numbers, tasks_of
 from clusterq.slurm.dependencies import parse_dependency
 from clusterq.slurm.requests import parse_records
 from clusterq_ptq.spec import run_files
@@ -40,7 +40,7 @@ def amended(run: Run, job_id: str = "") -> Amended:
     known = KnownRequests(run)
     tasks: list[int | None] = [None]
     if run.array:
-        tasks = [*task_numbers(job_id.partition("_")[2] or run.array)]
+        tasks = [*task_numbers(tasks_of(job_id) or run.array)]
     counts = Counter[_Change]()
     for task in tasks:
         counts.update(_changes_of(run, known, task))

@@ -18,6 +18,7 @@ from clusterq.runs.group import attempts_of as attempts_of_group
 from clusterq.runs.group import find_group, group_folder
 from clusterq.runs.record import Run
 from clusterq.slurm.dependencies import Dependency
+from clusterq.slurm.jobs import parent_id_of
 from clusterq_ptq.spec import run_files
 
 # What the other directory is to this one. A chain's first stage lists every `stage`, and each names it as `chain`.
@@ -171,7 +172,7 @@ def awaited_ids(run: Run) -> set[str]:
         ids.add(awaited.name)
         if awaited.origin:
             ids.update(attempt.job_id or "" for attempt in attempts_at(Path(awaited.origin)))
-    return {job_id.partition("_")[0] for job_id in ids}
+    return {parent_id_of(job_id) for job_id in ids}
 
 
 def own_terms(run: Run, dependency: Dependency) -> Dependency:

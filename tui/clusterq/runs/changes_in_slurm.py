@@ -17,7 +17,7 @@ from clusterq.runs.amendments import Amendment, Changes, read_amendments, record
 from clusterq.runs.record import Run
 from clusterq.slurm.arrays import task_numbers
 from clusterq.slurm.dependencies import parse_dependency
-from clusterq.slurm.jobs import Job, parent_id_of
+from clusterq.slurm.jobs import Job
 from clusterq.slurm.requests import JobRecord, Request, read_records
 
 # What the last listing said of each job. The app lists again and again, and reads a run's file only on a change.
@@ -30,7 +30,7 @@ def record_submit(runs: Sequence[Run]) -> None:
     The job is in the queue by now, so nothing here may fail.
     """
     with suppress(ClusterqError):
-        for record in read_records(parent_id_of(runs[0].job_id or ""))[:1]:
+        for record in read_records(runs[0].parent_id)[:1]:
             request = dict(record.request)
             if record.has_started:
                 request.pop("nodes", None)
@@ -124,7 +124,7 @@ def notice_changes(queued: Iterable[tuple[Run, Job]]) -> None:
     records_of = cache(read_records)
     for run in changed.values():
         with suppress(ClusterqError):
-            record_changes(run, records_of(parent_id_of(run.job_id or "")))
+            record_changes(run, records_of(run.parent_id))
 
 
 def records_of_run(run: Run, records: list[JobRecord]) -> list[JobRecord]:

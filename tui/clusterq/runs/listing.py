@@ -37,7 +37,7 @@ def list_tracked(
         if job.submitted and job.user == user:
             since = min(since, job.submitted - _RUN_BEFORE_JOB_SECONDS)
     runs = [run for run in iter_runs(max(since, 0), on_damaged) if run.cluster == cluster_name()]
-    ids_of_runs = {parent_id_of(run.job_id or "") for run in runs}
+    ids_of_runs = {run.parent_id for run in runs}
     without_run = [job for job in vanished if job.parent_id not in ids_of_runs]
     return with_forgotten_tasks(join(queued, [*accounted, *without_run], runs))
 

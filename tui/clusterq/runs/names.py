@@ -14,7 +14,7 @@ from clusterq.runs.group import attempts_of, find_group
 from clusterq.runs.record import Run, is_run_folder
 from clusterq.runs.store import iter_runs
 from clusterq.runs.tracking import cluster_name
-from clusterq.slurm.jobs import JOB_ID, Job, current_user, list_history, list_jobs, parent_id_of
+from clusterq.slurm.jobs import JOB_ID, Job, current_user, list_history, list_jobs
 
 LAST = "last"
 # What follows this is a name, even if it looks like an id, a path or `last`.
@@ -58,12 +58,6 @@ def resolved(reference: str) -> str:
     return meaning_of(reference).reference if is_name(reference) else reference
 
 
-def as_reference(name: str) -> str:
-    """Return what to type for the job of that name."""
-    is_plain = is_name(name) and name != LAST and not name.startswith((NAME_PREFIX, "-"))
-    return name if is_plain else NAME_PREFIX + name
-
-
 def meaning_of(reference: str) -> Meaning:
     """Return the user's latest job of that name, or of any name for `last`. This cluster's jobs come first."""
     name = None if reference == LAST else reference.removeprefix(NAME_PREFIX)
@@ -82,7 +76,7 @@ def meaning_of(reference: str) -> Meaning:
     if job:
         meant, ids = job.parent_id, [job.parent_id]
     elif run:
-        meant, ids = _reference_to(runs), [parent_id_of(each.job_id or "") for each in runs]
+        meant, ids = _reference_to(runs), [each.parent_id for each in runs]
     elif newer_elsewhere:
         return Meaning(_reference_to(_submitted_with(newer_elsewhere, name)))
     else:
@@ -217,8 +211,7 @@ def _latest_job(jobs: list[Job], runs: list[Run]) -> Job | None:
     Times decide, since ids start over. But a requeue sets a job's time anew, so such a job goes by its id.
     """
     run = runs[0] if runs else None
-    its_id = parent_id_of(run.job_id or "") if run else ""
-    run_id = int(its_id) if its_id.isdecimal() else 0
+    run_id = int(run.parent_id) if run and run.parent_id.isdecimal() else 0
     highest_id = max([run_id, *(int(job.parent_id) for job in jobs)])
     candidates = [job for job in jobs if not job.restarts or int(job.parent_id) == highest_id]
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_json
-from clusterq.base.units import number_ranges
 from clusterq.logs.reader import read_tail
 from clusterq.runs.record import Run
-from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.arrays import id_of_tasks, task_numbers
 from clusterq.slurm.jobs import Job
 from clusterq.slurm.log_pattern import expand_log_pattern, is_named_by_id
 from clusterq_ptq.spec import run_files
@@ -136,7 +135,7 @@ def _with_untold_tasks(run: Run, jobs: list[Job], blank: Job) -> list[Job]:
             rest = job
             break
     if untold:
-        tasks.append(rest._replace(id=f"{run.job_id}_[{number_ranges(untold)}]"))
+        tasks.append(rest._replace(id=id_of_tasks(run.parent_id, untold)))
     return tasks
 
 

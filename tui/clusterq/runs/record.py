@@ -108,6 +108,11 @@ class Run:
         return self.folder / run_files.PLAN
 
     @property
+    def parent_id(self) -> str:
+        """Return the id that sbatch gave, which the runs of a sweep's array share. It is empty until then."""
+        return parent_id_of(self.job_id or "")
+
+    @property
     def submission(self) -> str:
         """Return what the runs that one call of sbatch made have in common, and no other has."""
         return self.script if self.task else str(self.folder)

@@ -11,22 +11,19 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError
-from clusterq.base.units import counted, number_ranges
+from clusterq.base.units import counted
 from clusterq.runs.chain_links import is_parked
 from clusterq.runs.changes_in_slurm import record_changes
 from clusterq.runs.lookup import RunIndex, id_meant, refresh, require_known_state, track_group
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.jobs import find_and_record, group_meant
-from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.arrays import id_of_tasks, task_numbers, tasks_of
 from clusterq.slurm.commands import SlurmRefused
 from clusterq.slurm.jobs import Job, control
 from clusterq.slurm.requests import read_records
 
 Verb = Literal["cancel", "hold", "release", "requeue"]
-
-# One argument may hold 128 KiB, and each call has its own timeout.
-_IDS_PER_CALL = 500
 
 
 class VerbRule(NamedTuple):
@@ -104,9 +101,7 @@ def _require_not_parked(verb: Verb, targets: list[TrackedJob]) -> None:
 def apply(verb: Verb, jobs: list[Job]) -> None:
     # Those that wait go first, or they would start in the room that the others leave.
     in_order = sorted(jobs, key=lambda job: job.state != "PENDING")
-    ids = _ids_to_send(verb, in_order)
-    for start in range(0, len(ids), _IDS_PER_CALL):
-        control(verb, ids[start : start + _IDS_PER_CALL])
+    control(verb, _ids_to_send(verb, in_order))
 
 
 def _ids_to_send(verb: Verb, jobs: list[Job]) -> list[str]:
@@ -125,19 +120,19 @@ def _ids_to_send(verb: Verb, jobs: list[Job]) -> list[str]:
 def _with_tasks_together(ids: list[str]) -> list[str]:
     """Return one id for the tasks of an array that follow one another. Slurm takes each id as a request."""
     together = []
-    for (parent_id, is_task), alike in groupby(
-        ids, lambda each: (each.partition("_")[0], _is_one_task(each))
-    ):
-        own = list(alike)
-        if is_task and own[1:]:
-            together.append(f"{parent_id}_[{number_ranges(int(each.partition('_')[2]) for each in own)}]")
+    for array_id, neighbours in groupby(ids, _array_of_one_task):
+        alike = list(neighbours)
+        if array_id and len(alike) > 1:
+            together.append(id_of_tasks(array_id, [int(tasks_of(job_id)) for job_id in alike]))
         else:
-            together += own
+            together += alike
     return together
 
 
-def _is_one_task(job_id: str) -> bool:
-    return job_id.partition("_")[2].isdecimal()
+def _array_of_one_task(job_id: str) -> str:
+    """Return the 12 of 12_3, and nothing for any other kind of id."""
+    array_id, _, task = job_id.partition("_")
+    return array_id if task.isdecimal() else ""
 
 
 def act_on(verb: Verb, reference: str, index: RunIndex | None = None) -> ControlResult:
@@ -193,7 +188,7 @@ def _named_together(parts: list[Job]) -> str:
     for part in parts:
         tasks |= task_numbers(part.task)
     if len(tasks) > 1:
-        return f"{parts[0].parent_id}_[{number_ranges(tasks)}]"
+        return id_of_tasks(parts[0].parent_id, tasks)
     return ", ".join(part.id for part in parts)
 
 

@@ -44,8 +44,8 @@ def _record_dropped_dependency(run: Run, records: list[JobRecord]) -> None:
 def _is_unmet(term: Term) -> bool:
     if term.kind not in ("afterok", "afterany", "afternotok"):
         return False
-    jobs = list_jobs(job_id=f"{term.job_id}_{term.task}" if term.task else term.job_id)
-    has_failed = any(job.has_ended and job.state != "COMPLETED" for job in jobs)
+    jobs = list_jobs(job_id=term.awaited_id)
+    has_failed = any(job.has_failed for job in jobs)
     is_first_attempt = any(not job.has_ended and not job.restarts for job in jobs)
     return is_first_attempt or (term.kind == "afterok" and has_failed)
 

@@ -11,6 +11,7 @@ from clusterq.runs.amended_plan import amended, amended_values
 from clusterq.runs.record import Run
 from clusterq.services.kept_changes import catch_up, kept_changes
 from clusterq.services.planning import Planner
+from clusterq.slurm.arrays import tasks_of, with_throttle_of
 
 # A submit pins these, and they mean nothing for another model.
 COMMIT_KEYS = ["quantize.revision", "quantize.pin"]
@@ -69,9 +70,6 @@ def rerun(
 
 def only_tasks_of(job_id: str, run: Run) -> Values:
     """Return the change with which a rerun of 12_3 or 12_[3-5] leaves the array's other tasks out."""
+    tasks = with_throttle_of(run.array, tasks_of(job_id))
     # A sweep's run is a plan of its own.
-    tasks = "" if run.task else job_id.partition("_")[2].strip("[]")
-    if not tasks.isdecimal() and tasks and "%" not in tasks:
-        # No more of them at once than before.
-        tasks += "".join(run.array.partition("%")[1:])
-    return nest({"resources.array": tasks}) if tasks else {}
+    return nest({"resources.array": tasks}) if tasks and not run.task else {}

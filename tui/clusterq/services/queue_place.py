@@ -15,9 +15,10 @@ from clusterq.base.units import counted, format_duration
 from clusterq.runs.tracking import cluster_name
 from clusterq.slurm import priority, scontrol
 from clusterq.slurm.accounting import AccountLimits, Association, read_account_limits
-from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.arrays import task_numbers, tasks_of
 from clusterq.slurm.cluster import Partition
 from clusterq.slurm.commands import destination
+from clusterq.slurm.contention import hides_others
 from clusterq.slurm.jobs import Job, current_user, parent_id_of
 from clusterq.slurm.priority import Factor, InLine, Running, Share, factor_name
 from clusterq.slurm.quotas import Measure, Usage, read_usage
@@ -162,9 +163,7 @@ def _why_no_limits(user: str, account_limits: AccountLimits | None) -> str:
 
 def _places(waiting: Sequence[Job], user: str) -> list[Place]:
     line, factors = priority.read_line(), priority.read_factors(user)
-    # Root and operators see every job all the same.
-    sees_others = current_user() == "root" or any(entry.user != current_user() for entry in line)
-    is_partial = "jobs" in scontrol.read_config().get("PrivateData", "") and not sees_others
+    is_partial = hides_others(entry.user for entry in line)
     in_order, by_parent = defaultdict[str, list[InLine]](list), defaultdict[str, list[InLine]](list)
     for entry in sorted(line, key=lambda entry: entry.order):
         by_parent[parent_id_of(entry.id)].append(entry)
@@ -179,7 +178,7 @@ def _places(waiting: Sequence[Job], user: str) -> list[Place]:
         if not entry.stands_aside:
             index = bisect_left(entries, entry.order, key=lambda other: other.order)
             first = min(task_numbers(job.task), default=0)
-            earlier_tasks = sum(task < first for task in task_numbers(entry.id.partition("_")[2]))
+            earlier_tasks = sum(task < first for task in task_numbers(tasks_of(entry.id)))
             place = counts[index] + earlier_tasks + 1
         own = factors.get((entry.raw_id, entry.partition), {})
         near = range(max(index - _NEIGHBOURS, 0), min(index + _NEIGHBOURS, len(entries)))
@@ -196,7 +195,7 @@ def _places(waiting: Sequence[Job], user: str) -> list[Place]:
 
 
 def _is_entry_of(job: Job, entry: InLine) -> bool:
-    tasks = task_numbers(entry.id.partition("_")[2])
+    tasks = task_numbers(tasks_of(entry.id))
     return bool(tasks & task_numbers(job.task)) if job.task else entry.raw_id == job.raw_id
 
 

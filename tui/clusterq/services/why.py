@@ -12,7 +12,6 @@ from typing import Any
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
 from clusterq.base.text import params_in_words
-from clusterq.base.units import number_ranges
 from clusterq.explain.diagnosis import Diagnosis
 from clusterq.explain.failure import diagnose_logs
 from clusterq.explain.job import explain_ended, explain_requeue, explain_running
@@ -34,6 +33,7 @@ from clusterq.services.plan_of_run import only_tasks_of, values_of_run
 from clusterq.services.planning import Planner, describe_start
 from clusterq.services.sweeps.limit import limit_of
 from clusterq.services.vitals import with_worst_alert
+from clusterq.slurm.arrays import id_of_tasks
 from clusterq.slurm.cluster import Cluster
 from clusterq.slurm.jobs import Job
 from clusterq.workloads.remedy import Remedy
@@ -81,7 +81,7 @@ def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
         if _ending(part.job) == _ending(chosen.job) and part.job.task.isdecimal():
             alike.append(int(part.job.task))
     if len(alike) > 1 and chosen.run:
-        found = _for_tasks(found, f"_[{number_ranges(alike)}]", chosen.run)
+        found = _for_tasks(found, id_of_tasks(chosen.job.parent_id, alike), chosen.run)
     return found, chosen
 
 

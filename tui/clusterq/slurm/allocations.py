@@ -23,11 +23,9 @@ def accounts_for_gpus() -> bool:
 
 
 def read_allocations(user: str, since: int, now: int) -> list[Allocation]:
-    argv = ["sacct", "--noheader", "--allocations", "--duplicates", "--parsable2", f"--user={user}"]
+    argv = ["--noheader", "--allocations", "--duplicates", "--parsable2", f"--user={user}"]
     argv += [f"--starttime=now-{now - since}", "--format=JobID,Start,End,ElapsedRaw,Account,AllocTRES"]
-    if cluster := commands.chosen_cluster():
-        argv.append(f"--clusters={cluster}")
-    return parse_allocations(commands.run(*argv).stdout, now)
+    return parse_allocations(commands.sacct(*argv), now)
 
 
 def parse_allocations(text: str, now: int) -> list[Allocation]:

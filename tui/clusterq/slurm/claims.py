@@ -4,10 +4,11 @@ from collections import Counter
 from typing import NamedTuple
 
 from clusterq.base.units import parse_duration
-from clusterq.slurm import commands, scontrol
+from clusterq.slurm import commands
 from clusterq.slurm.arrays import array_size
+from clusterq.slurm.contention import hides_others
 from clusterq.slurm.gres import requested_type
-from clusterq.slurm.jobs import current_user, gpus_of_job
+from clusterq.slurm.jobs import gpus_of_job
 
 _FIELD = "\x1f"
 # There is no job id, so jobs that ask for the same thing give the same line.
@@ -43,11 +44,7 @@ class Claims(NamedTuple):
 def read_claims() -> Claims:
     layout = ",".join(f"{field}:{_FIELD}" for field in _FIELDS)
     claims = parse_claims(commands.run("squeue", "--noheader", "--all", f"--Format={layout}").stdout)
-    user = current_user()
-    # Root and operators see every job all the same.
-    sees_others = user == "root" or any(claim.user != user for claim in claims)
-    is_private = "jobs" in scontrol.read_config().get("PrivateData", "")
-    return Claims(claims, is_private and not sees_others)
+    return Claims(claims, hides_others(claim.user for claim in claims))
 
 
 def parse_claims(text: str) -> list[Claim]:

@@ -88,6 +88,13 @@ def run(
     raise SlurmRefused(f"Slurm refused: {reason}.")
 
 
+def sacct(*options: str) -> str:
+    """Return what sacct prints. Unlike the other commands, it does not read SLURM_CLUSTERS."""
+    if cluster := chosen_cluster():
+        options = (*options, f"--clusters={cluster}")
+    return run("sacct", *options).stdout
+
+
 def require_slurm(program: str) -> None:
     if not shutil.which(program):
         raise SlurmAbsent(f"Slurm cannot be reached: {program} is not on PATH.", _NO_SLURM)

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from clusterq.slurm import commands, scontrol
@@ -55,7 +56,7 @@ def read_reservations() -> list[Reservation]:
 
 def read_own_nodes() -> set[str]:
     """Return the nodes on which the user's jobs run, and nobody else's."""
-    if "jobs" in scontrol.read_config().get("PrivateData", ""):
+    if scontrol.is_private("jobs"):
         return set()
     user = current_user()
     running = ("squeue", "--noheader", "--all", "--states=RUNNING,SUSPENDED,CONFIGURING")
@@ -72,9 +73,15 @@ def read_own_nodes() -> set[str]:
     return own
 
 
+def hides_others(owners: Iterable[str]) -> bool:
+    """Tell whether a listing with these owners lacks other users' jobs. Root and operators see every job."""
+    user = current_user()
+    return scontrol.is_private("jobs") and user != "root" and all(owner == user for owner in owners)
+
+
 def read_waiting_jobs() -> WaitingJobs | None:
     """Return None where the site hides what else has a claim on its nodes."""
-    if re.search("jobs|reservations", scontrol.read_config().get("PrivateData", "")):
+    if scontrol.is_private("jobs") or scontrol.is_private("reservations"):
         return None
     listing = commands.run("squeue", "--noheader", "--all", "--states=PENDING", "--format=%P|%S|%Y|%r")
     in_line: set[str] = set()

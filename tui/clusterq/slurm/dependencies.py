@@ -6,8 +6,9 @@ from typing import NamedTuple
 from clusterq.slurm import commands
 from clusterq.slurm.arrays import without_throttle
 
-# As in afterok:12_*(unfulfilled), after:12+5(unfulfilled) or singleton(unfulfilled).
-_TERM = re.compile(r"([a-z]+)(?::(\d+)(?:_(\d+|\*))?(\+\d+)?)?(?:\((\w+)\))?")
+# As in afterok:12_*(unfulfilled), after:12+5(failed), singleton, or the afterok:12:13 that people type.
+_TERM = re.compile(r"(?P<kind>[a-z]+)(?P<jobs>(?::\d[\d_*+]*)*)(?:\((?P<state>\w+)\))?")
+_AWAITED_JOB = re.compile(r":(?P<id>\d+)(?:_(?P<task>\d+)|_\*)?(?P<delay>\+\d+)?")
 
 
 class Term(NamedTuple):
@@ -17,11 +18,12 @@ class Term(NamedTuple):
     delay: str = ""
     has_failed: bool = False
 
+    @property
+    def awaited_id(self) -> str:
+        return f"{self.job_id}_{self.task}" if self.task else self.job_id
+
     def __str__(self) -> str:
-        if not self.job_id:
-            return self.kind
-        task = f"_{self.task}" if self.task else ""
-        return f"{self.kind}:{self.job_id}{task}{self.delay}"
+        return f"{self.kind}:{self.awaited_id}{self.delay}" if self.job_id else self.kind
 
 
 class Dependency(NamedTuple):
@@ -38,12 +40,20 @@ class WaitingJob(NamedTuple):
     user: str
     dependency: Dependency
 
+    @property
+    def is_singleton(self) -> bool:
+        return any(term.kind == "singleton" for term in self.dependency.terms)
+
+    def waits_for(self, job_ids: set[str]) -> bool:
+        return any(term.job_id in job_ids for term in self.dependency.terms)
+
 
 def parse_dependency(text: str) -> Dependency:
-    """Parse squeue's wording, which has one job in each term and leaves out the terms that are met."""
+    """Return a term for each job that is named. squeue's wording leaves out those that are met."""
     terms = []
-    for kind, job_id, task, delay, state in _TERM.findall(text):
-        terms.append(Term(kind, job_id, task.strip("*"), delay, state == "failed"))
+    for kind, jobs, state in _TERM.findall(text):
+        for job_id, task, delay in _AWAITED_JOB.findall(jobs) or [("", "", "")]:
+            terms.append(Term(kind, job_id, task, delay, state == "failed"))
     return Dependency(terms, "?" in text)
 
 

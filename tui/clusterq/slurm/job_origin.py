@@ -42,10 +42,7 @@ def read_submitted_script(job: Job, *, is_queued: bool) -> str | None:
     if is_queued:
         with suppress(commands.SlurmRefused):
             return read_batch_script(job.raw_id)
-    argv = ["sacct", "--batch-script", f"--jobs={job.parent_id}"]
-    if cluster := commands.chosen_cluster():
-        argv.append(f"--clusters={cluster}")
     with suppress(ClusterqError):
-        if script := _ACCOUNTED_SCRIPT.search(commands.run(*argv).stdout):
+        if script := _ACCOUNTED_SCRIPT.search(commands.sacct("--batch-script", f"--jobs={job.parent_id}")):
             return script[1].rstrip("\n") + "\n"
     return None

@@ -22,6 +22,8 @@ _OTHER_HOLD_REASONS = ("JobHoldMaxRequeue", "ReservationDeleted")
 JOB_ID = re.compile(r"\d{1,10}(?:[_+]\d{1,10}|_\[[\d,:%-]+\])?", re.ASCII)
 # A job can be requeued only while the controller holds it, which is minutes after its end at most sites.
 REQUEUE_WINDOW_SECONDS = 86400
+# One argument may hold 128 KiB, and each call has its own timeout.
+_IDS_PER_CALL = 500
 
 # Separators that names, paths and reasons do not hold, unlike `|` and newline.
 _FIELD, _RECORD = "\x1f", "\x1e"
@@ -196,14 +198,11 @@ def _ending(state: str, exit_code: str) -> tuple[int | None, int | None]:
 def list_history(*, user: str | None = None, job_id: str | None = None, days: int = 7) -> list[Job]:
     """List the jobs in the accounting database, newest first. There are none while it is down or absent."""
     # Without --duplicates, the last job to have an id would hide the earlier ones.
-    argv = ["sacct", "--noheader", "--allocations", "--duplicates", "--parsable2", f"--delimiter={_FIELD}"]
+    argv = ["--noheader", "--allocations", "--duplicates", "--parsable2", f"--delimiter={_FIELD}"]
     argv += [f"--format={_SACCT_FIELDS}", f"--user={user}" if user else "--allusers"]
     argv += [_jobs_option(job_id) if job_id else f"--starttime=now-{days}days"]
-    # Unlike the other commands, sacct does not read the variable.
-    if cluster := commands.chosen_cluster():
-        argv.append(f"--clusters={cluster}")
     try:
-        return parse_sacct(commands.run(*argv).stdout)
+        return parse_sacct(commands.sacct(*argv))
     except (SlurmRefused, SlurmUnreachable):
         return []
 
@@ -276,12 +275,16 @@ def _given(text: str) -> str:
     return "" if text in ("(null)", "None", "N/A", "n/a", "None assigned") else text
 
 
+def in_batches(job_ids: list[str]) -> list[list[str]]:
+    return [job_ids[start : start + _IDS_PER_CALL] for start in range(0, len(job_ids), _IDS_PER_CALL)]
+
+
 def control(action: Literal["cancel", "hold", "release", "requeue"], job_ids: Sequence[str]) -> None:
-    ids = [without_throttle(job_id) for job_id in job_ids]
-    if action == "cancel":
-        # Some releases of scancel report a refusal, and still exit 0.
-        if complaint := commands.run("scancel", *ids).stderr.strip():
-            raise SlurmRefused(f"Slurm refused: {complaint}.")
-    else:
-        # `hold` by an operator could be released only by an operator.
-        commands.run("scontrol", "uhold" if action == "hold" else action, ",".join(ids))
+    for ids in in_batches([without_throttle(job_id) for job_id in job_ids]):
+        if action == "cancel":
+            # Some releases of scancel report a refusal, and still exit 0.
+            if complaint := commands.run("scancel", *ids).stderr.strip():
+                raise SlurmRefused(f"Slurm refused: {complaint}.")
+        else:
+            # `hold` by an operator could be released only by an operator.
+            commands.run("scontrol", "uhold" if action == "hold" else action, ",".join(ids))

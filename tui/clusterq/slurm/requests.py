@@ -170,16 +170,12 @@ def updates_fully() -> bool:
     22.05 lays the new GPUs over the old, so that a job needs both types and never starts. 24.11 is the
     oldest release that was seen to do both right.
     """
-    return _release() >= (24, 11)
+    return scontrol.release() >= (24, 11)
 
 
 def moves_jobs() -> bool:
     """Tell whether a new partition can be counted on. Without accounting, 26.05 refuses every try."""
-    return _release() < (25, 0) or scontrol.keeps_accounts()
-
-
-def _release() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", scontrol.read_config().get("SLURM_VERSION", ""))[:2]))
+    return scontrol.release() < (25, 0) or scontrol.keeps_accounts()
 
 
 def update_job(job_id: str, settings: list[str]) -> None:

@@ -67,6 +67,16 @@ def keeps_accounts() -> bool:
     return read_config().get("AccountingStorageType", "").endswith("slurmdbd")
 
 
+def is_private(kind: Literal["jobs", "reservations"]) -> bool:
+    """Tell whether the site hides other users' records of this kind."""
+    return kind in read_config().get("PrivateData", "")
+
+
+def release() -> tuple[int, ...]:
+    """Return the controller's release, such as (24, 11)."""
+    return tuple(map(int, re.findall(r"\d+", read_config().get("SLURM_VERSION", ""))[:2]))
+
+
 def records(text: str, first_key: str) -> list[dict[str, str]]:
     found: list[dict[str, str]] = []
     for line in text.splitlines():

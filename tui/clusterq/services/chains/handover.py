@@ -33,7 +33,7 @@ from clusterq.services.chains.standing import Queue, Standing, as_awaited, in_wo
 from clusterq.services.chains.stored_plan import store_plan, with_latest_outputs
 from clusterq.slurm.arrays import task_numbers, without_throttle
 from clusterq.slurm.dependencies import Dependency, Term, set_dependency
-from clusterq.slurm.jobs import Job, control
+from clusterq.slurm.jobs import Job, control, parent_id_of
 from clusterq_ptq.spec import run_files
 
 
@@ -84,7 +84,7 @@ def _pending(runs: list[Run], queue: Queue) -> dict[str, tuple[Job, list[Run]]]:
     """Return the queue's records of the runs that wait, by id. A sweep's runs share one."""
     by_parent = defaultdict[str, list[Run]](list)
     for run in runs:
-        by_parent[(run.job_id or "").partition("_")[0]].append(run)
+        by_parent[run.parent_id].append(run)
     found = {}
     for job in queue.jobs:
         tasks = {str(number) for number in task_numbers(job.task)}
@@ -126,7 +126,7 @@ def _move(job: Job, runs: list[Run], origin: Path, queue: Queue) -> Iterator[Fin
     standings = [queue.standing(awaited) for awaited in links.after if awaited.origin]
     standings = [standing for standing in standings if not _was_met(standing, named, links)]
     # Terms for other jobs stay: those of --dependency, and those for jobs that are not clusterq's.
-    foreign = {awaited.name.partition("_")[0] for awaited in links.after if not awaited.origin}
+    foreign = {parent_id_of(awaited.name) for awaited in links.after if not awaited.origin}
     terms = [term for term in present.terms if term.kind != "afterok" or term.job_id not in ours - foreign]
     if obstacle := _obstacle(job_id, standings, terms):
         yield obstacle
@@ -173,7 +173,7 @@ def _was_met(standing: Standing, named: set[str], links: Links) -> bool:
     attempts = attempts_at(Path(standing.awaited.origin))
     ids = {standing.awaited.name, *(run.job_id or "" for run in attempts)}
     is_unknown = all(part.job.state == "UNKNOWN" for part in standing.failed)
-    return is_unknown and named.isdisjoint(job_id.partition("_")[0] for job_id in ids)
+    return is_unknown and named.isdisjoint(parent_id_of(job_id) for job_id in ids)
 
 
 def _follow_output(run: Run, origin: Path) -> Iterator[Finding]:
@@ -216,7 +216,7 @@ def _already_started(followers: list[Run], queue: Queue) -> Iterator[Finding]:
 
 def follower_ids(run: Run) -> set[str]:
     """Return the ids of the jobs whose waiting `hand_over` sees to."""
-    return {(follower.job_id or "").partition("_")[0] for follower in followers_of(origin_of(run))}
+    return {follower.parent_id for follower in followers_of(origin_of(run))}
 
 
 def record_new_after(job_id: str, runs: list[Run], links: Links) -> None:

@@ -17,7 +17,7 @@ from clusterq.runs.record import Run
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.jobs import find_and_record
-from clusterq.slurm.arrays import task_numbers, without_throttle
+from clusterq.slurm.arrays import task_numbers, tasks_of, without_throttle
 from clusterq.slurm.dependencies import Dependency, Term, list_waiting
 from clusterq.slurm.jobs import Job, current_user, list_jobs
 
@@ -41,7 +41,7 @@ class Standing(NamedTuple):
 
     @property
     def failed(self) -> list[TrackedJob]:
-        return [part for part in self.parts if part.job.has_ended and part.job.state != "COMPLETED"]
+        return [part for part in self.parts if part.job.has_failed]
 
     @property
     def is_stuck(self) -> bool:
@@ -127,14 +127,14 @@ def awaited_for(reference: str) -> Awaited:
     require_known_state(parts)
     run, job_id = parts[0].run, id_meant(reference, parts[0])
     if not run:
-        return Awaited(job_id, tasks=job_id.partition("_")[2].strip("[]"))
+        return Awaited(job_id, tasks=tasks_of(job_id))
     if run.group:
         # A name stands for the whole sweep, and an id for the runs that have it.
         if len({part.run.submission for part in parts if part.run}) > 1 or (is_name(reference) and parts[1:]):
             return as_awaited(run)
         positions = {part.run.position for part in parts if part.run}
         return Awaited(job_id, str(origin_of(run)), number_ranges(positions))
-    return Awaited(job_id, str(origin_of(run)), job_id.partition("_")[2].strip("[]"))
+    return Awaited(job_id, str(origin_of(run)), tasks_of(job_id))
 
 
 def as_awaited(run: Run) -> Awaited:
@@ -218,7 +218,7 @@ class Queue:
         parts = [part for part in found if part.run and (not wanted or part.run.position in wanted)]
         folders = {part.run.folder for part in parts if part.run}
         # An array of which every task counts is named once.
-        partly = {(run.job_id or "").partition("_")[0] for run in attempts if run.folder not in folders}
+        partly = {run.parent_id for run in attempts if run.folder not in folders}
         unfinished = []
         for job in (part.job for part in parts if not part.job.has_ended):
             unfinished.append(job.id if job.parent_id in partly else job.parent_id)

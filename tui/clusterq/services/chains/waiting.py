@@ -61,8 +61,7 @@ def waits_of(tracked: TrackedJob, queue: Queue) -> list[Wait]:
             waits = [wait._replace(is_given_up=True) for wait in waits or [Wait(standings[0])]]
     others = [term for term in terms if term not in own]
     for term in sorted(others, key=lambda term: not term.has_failed)[:_MOST_NAMED]:
-        name = f"{term.job_id}_{term.task}" if term.task else term.job_id
-        waits.append(Wait(queue.standing(Awaited(name, tasks=term.task)), term))
+        waits.append(Wait(queue.standing(Awaited(term.awaited_id, tasks=term.task)), term))
     # Of alternatives, one that can still come true is enough.
     is_any = queue.dependency_of(job).is_any
     return sorted(waits, key=lambda wait: wait.is_hopeless == is_any)

@@ -13,7 +13,7 @@ from clusterq.runs.names import is_name, meaning_of
 from clusterq.runs.record import Run
 from clusterq.runs.recording import record_outcomes
 from clusterq.runs.tracking import TrackedJob, cluster_name, from_files
-from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.arrays import task_numbers, tasks_of
 from clusterq.slurm.jobs import JOB_ID, Job, current_user, list_history, list_jobs, parent_id_of
 
 
@@ -91,7 +91,7 @@ def _task_number(tracked: TrackedJob) -> int:
 
 
 def _with_id(job_id: str, parts: list[TrackedJob]) -> list[TrackedJob]:
-    tasks = job_id.partition("_")[2]
+    tasks = tasks_of(job_id)
     if not tasks:
         return parts
     wanted = task_numbers(tasks)

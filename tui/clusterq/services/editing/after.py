@@ -5,6 +5,7 @@ from typing import NamedTuple
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding, errors_in
 from clusterq.plan.links import Links
+from clusterq.plan.values import as_references
 from clusterq.runs.amendments import Changes
 from clusterq.runs.chain_links import own_terms, read_links
 from clusterq.services.chains.linking import waits_for
@@ -30,7 +31,7 @@ def new_after(target: Target, asked: Changes) -> After | None:
     if own is None:
         present = parse_dependency(target.record.request["dependency"])
         own = str(own_terms(run, present) if run else present)
-    references = [name for given in asked.get("after", []) for name in given.split(",") if name]
+    references = as_references(asked.get("after", []))
     waits = waits_for(references, own if references else None)
     if errors := errors_in(waits.findings):
         raise BadInput(errors[0].message, errors[0].fix.partition(" With --force")[0])

@@ -17,7 +17,7 @@ from clusterq.services.chains.handover import record_new_after
 from clusterq.services.editing.new_plan import is_same
 from clusterq.services.editing.prepare import Edit, Update
 from clusterq.services.editing.targets import Target
-from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.arrays import id_of_tasks, task_numbers
 from clusterq.slurm.commands import SlurmRefused
 from clusterq.slurm.jobs import current_user
 from clusterq.slurm.requests import JobRecord, Request, read_records, update_job, update_settings
@@ -154,7 +154,7 @@ def _record(edit: Edit, update: Update, records: list[JobRecord]) -> list[Findin
     if not records or tasks != target.tasks:
         late = target.job_id
         if tasks:
-            late = f"{target.tracked.job.parent_id}_[{number_ranges(target.tasks - tasks)}]"
+            late = id_of_tasks(target.tracked.job.parent_id, target.tasks - tasks)
         notes.append(Finding("started", "warning", f"Job {late} started meanwhile, with the old request."))
     if not records:
         return notes

@@ -8,7 +8,8 @@ from functools import cache, cached_property
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding
 from clusterq.services.editing.targets import Target
-from clusterq.slurm.dependencies import list_waiting
+from clusterq.slurm.arrays import tasks_of
+from clusterq.slurm.dependencies import list_waiting, parse_dependency
 from clusterq.slurm.jobs import list_jobs, parent_id_of
 
 _TERM = re.compile(
@@ -38,14 +39,11 @@ def check_dependency(target: Target, dependency: str, queue: QueueOnce) -> Itera
             f"{dependency} is no dependency.",
             "Write it as in afterok:12,afterany:13, name a job with --after, or drop it with -d ''.",
         )
-    for term in terms:
-        kind, *awaited = term.split(":")
-        for named in awaited:
-            job_id = named.partition("+")[0].removesuffix("_*")
-            if cause := _why_not(target, kind, job_id, queue):
-                # Of alternatives, another may yet be met.
-                is_fatal = "?" not in dependency or "itself" in cause
-                yield Finding("dependency", "error" if is_fatal else "warning", cause, "Name another job.")
+    for term in parse_dependency(dependency).terms:
+        if term.job_id and (cause := _why_not(target, term.kind, term.awaited_id, queue)):
+            # Of alternatives, another may yet be met.
+            is_fatal = "?" not in dependency or "itself" in cause
+            yield Finding("dependency", "error" if is_fatal else "warning", cause, "Name another job.")
 
 
 def _why_not(target: Target, kind: str, job_id: str, queue: QueueOnce) -> str:
@@ -55,7 +53,7 @@ def _why_not(target: Target, kind: str, job_id: str, queue: QueueOnce) -> str:
     jobs = queue.jobs_of(job_id)
     if not jobs:
         return f"Job {job_id} is not in the queue, so Slurm cannot wait for it."
-    failed = [job for job in jobs if job.has_ended and job.state != "COMPLETED"]
+    failed = [job for job in jobs if job.has_failed]
     if kind == "afterok" and failed:
         return f"Job {failed[0].id} ended as {failed[0].state}, so this job would never start."
     if kind == "afternotok" and all(job.state == "COMPLETED" for job in jobs):
@@ -66,7 +64,7 @@ def _why_not(target: Target, kind: str, job_id: str, queue: QueueOnce) -> str:
 def _path_back(target: Target, job_id: str, queue: QueueOnce) -> list[str]:
     """Return the jobs by which the awaited one waits for the target, ending with the target, if it does."""
     own_id = target.tracked.job.parent_id
-    task = job_id.partition("_")[2]
+    task = tasks_of(job_id)
     if parent_id_of(job_id) == own_id:
         # One task may wait for another of its array.
         return [] if task and int(task) not in target.tasks else [own_id]

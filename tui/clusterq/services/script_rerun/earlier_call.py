@@ -19,9 +19,9 @@ from clusterq.sbatch.script import Script
 from clusterq.sbatch.source import is_script, parse_source, read_source
 from clusterq.sbatch.submit_line import SubmitLine, read_submit_line
 from clusterq.services.script_rerun.recorded_options import beyond_request
+from clusterq.slurm import scontrol
 from clusterq.slurm.job_origin import Origin, read_origin, read_submitted_script
 from clusterq.slurm.jobs import Job, current_user
-from clusterq.slurm.scontrol import read_config
 from clusterq_ptq.spec import run_files
 
 RULE = "resubmit"
@@ -184,7 +184,7 @@ def _require_components_in_script(job: Job, written: Script) -> None:
 
 def _shows_arguments() -> bool:
     """Tell whether this controller's Command has a script's arguments. From 23.02 on, it has only the path."""
-    return read_config().get("SLURM_VERSION", "") < "23"
+    return scontrol.release() < (23, 0)
 
 
 def _doubts(origin: Origin, job: Job) -> list[Finding]:

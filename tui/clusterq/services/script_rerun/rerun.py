@@ -39,7 +39,7 @@ from clusterq.services.kept_changes import catch_up, kept_changes
 from clusterq.services.script_rerun.earlier_call import RULE, Arguments, EarlierCall, earlier_call
 from clusterq.services.script_rerun.lost_quotes import check_quotes, with_quotes_of
 from clusterq.services.scripts import CheckedScript, check_for_submit, submit_checked
-from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.arrays import task_numbers, tasks_of, with_throttle_of
 from clusterq.slurm.reader import read_cluster
 from clusterq_ptq.spec import run_files
 
@@ -80,10 +80,7 @@ class ScriptRerun:
         if same_code:
             rerun = rerun._with_frozen_code()
         rerun = rerun._yielding_to_edits(earlier.text)
-        tasks = job_id.partition("_")[2].strip("[]")
-        if tasks and not tasks.isdecimal() and "%" not in tasks:
-            # No more of them at once than before.
-            tasks += "".join((rerun.request.value("array") or "").partition("%")[1:])
+        tasks = with_throttle_of(rerun.request.value("array") or "", tasks_of(job_id))
         return rerun.with_flags(nest({"resources.array": tasks})) if tasks else rerun
 
     @property
@@ -192,7 +189,7 @@ class ScriptRerun:
 
     def replacement(self) -> Replacement:
         require_known_state(self.parts)
-        return Replacement(self.parts, task_numbers(self.job_id.partition("_")[2]))
+        return Replacement(self.parts, task_numbers(tasks_of(self.job_id)))
 
     def taking_its_place(self) -> "ScriptRerun":
         """Return it with what the old job still waits for, in place of what that was first told to."""

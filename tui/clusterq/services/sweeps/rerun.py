@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.findings import Finding
-from clusterq.base.units import counted, number_ranges
+from clusterq.base.units import counted
 from clusterq.plan.arguments import ArgumentChanges
 from clusterq.plan.storage import Values
 from clusterq.plan.sweep.expansion import MAX_RUNNING, RUN, Combination, Labels, read_limit
@@ -32,7 +32,7 @@ from clusterq.services.sweeps.limit import limit_of, turn_for
 from clusterq.services.sweeps.membership import Varied
 from clusterq.services.sweeps.more_time import MoreTime, more_time_for
 from clusterq.services.sweeps.submitting import submit_sweep
-from clusterq.slurm.arrays import task_numbers
+from clusterq.slurm.arrays import id_of_tasks, task_numbers
 from clusterq.slurm.requests import read_records
 from clusterq_ptq.spec import run_files
 
@@ -199,5 +199,4 @@ def failed_tasks(parts: list[TrackedJob]) -> str:
             f"Nothing of job {parts[0].job.parent_id} has failed.", "Without --failed, all of it runs again."
         )
     numbers = set[int]().union(*(task_numbers(part.job.task) for part in failed))
-    parent_id = failed[0].job.parent_id
-    return f"{parent_id}_[{number_ranges(numbers)}]" if numbers else parent_id
+    return id_of_tasks(failed[0].job.parent_id, numbers)

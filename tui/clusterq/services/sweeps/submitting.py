@@ -126,5 +126,5 @@ def _submit_tasks(
             numbered = dict(zip(numbers, own, strict=True))
             new = submit_array(numbered, batch.throttle, sbatch_options, snapshot, behind=before)
         runs += new
-        ids.append((new[0].job_id or "").partition("_")[0])
+        ids.append(new[0].parent_id)
     return runs
