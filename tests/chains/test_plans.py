@@ -1,5 +1,6 @@
 """Taking a plan with stages apart, and checking it, without a cluster."""
 
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import errors_in
 from clusterq.plan.flag_values import flags_as_values
-from clusterq.plan.outputs import moved, with_output_followed
+from clusterq.plan.outputs import moved, with_output_followed, with_own_output
 from clusterq.plan.stages import split_stages
 from clusterq.plan.template_catalogue import read_template
 from clusterq.services.chains.stages import check_chain
@@ -155,11 +156,20 @@ def test_two_stages_do_not_write_to_one_place():
         (["--in=/w/out/a", "out"], ["--in=/w/n w/a", "/w/n w"]),
         (["/w/out-2", "/x/w/out", "outer"], ["/w/out-2", "/x/w/out", "outer"]),
         (["bash", "-c", "cat /w/out/a /w/output"], ["bash", "-c", "cat '/w/n w'/a /w/output"]),
+        (["bash", "-e", "-c", 'cat "/w/out/a" /w/out'], ["bash", "-e", "-c", 'cat "/w/n w/a" \'/w/n w\'']),
         (["python", "-c", "open('/w/out/a')"], ["python", "-c", "open('/w/n w/a')"]),
     ],
 )  # fmt: skip
 def test_a_path_moves_whole_or_not_at_all(before, after):
     assert moved({"command": before, "launch": {"workdir": "/w"}}, "/w/out", "/w/n w")["command"] == after
+
+
+def test_a_shell_gets_an_output_as_one_word_in_any_quotes():
+    code = """printf '%s\\n' {output} "{output}" '{output}'"""
+    filled = with_own_output({"command": ["bash", "-e", "-c", code]}, "/my runs/it's $1")
+    assert subprocess.check_output(filled["command"], text=True) == "/my runs/it's $1\n" * 3
+    again = moved(filled, "/my runs/it's $1", "/my runs/it's $1-2")
+    assert subprocess.check_output(again["command"], text=True) == "/my runs/it's $1-2\n" * 3
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,25 @@ def nest(dotted: Mapping[str, Any]) -> Values:
     return nested
 
 
+def flatten(values: Values, prefix: str = "") -> Values:
+    """Undo `nest`."""
+    dotted: Values = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            dotted |= flatten(value, f"{prefix}{key}.")
+        else:
+            dotted[prefix + key] = value
+    return dotted
+
+
+def value_at(values: Values, dotted_key: str) -> Any:
+    """Return None if it is not set. The values need not be a valid plan."""
+    found: Any = values
+    for name in dotted_key.split("."):
+        found = found.get(name) if isinstance(found, dict) else None
+    return found
+
+
 def without(values: Values, dotted_keys: list[str]) -> Values:
     return merge(values, nest(dict.fromkeys(dotted_keys, "")))
 

@@ -2,83 +2,51 @@
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+
+from clusterq.plan.storage import Values
+from clusterq.plan.texts import Place, places_in, with_text
 
 # After a dollar sign, the braces are the shell's.
 OWN_OUTPUT = re.compile(r"(?<![$\{])\{output}")
 
-_SHELL_KEYS = ("body", "setup")
-_PROSE_KEYS = ("name", "description", "after")
-_CODE_OPTION = re.compile(r"-[a-z]*c")
-_SHELL = re.compile(r"(.*/)?(ba|da|z|k)?sh")
+_NO_PATHS = ("name", "description", "after")
 _BEFORE_A_PATH, _AFTER_A_PATH = r"(?<![\w./-])", r"(?![\w.+-])"
 
 
-class Place(NamedTuple):
-    """Where in a plan a text stands."""
-
-    key: str
-    # A program or a shell reads it as code.
-    is_code: bool = False
-    is_shell: bool = False
-
-    def written(self, path: str) -> str:
-        return shlex.quote(path) if self.is_shell else path
+def placed_texts(values: Values) -> list[Place]:
+    """Return the texts that may name a path."""
+    return [place for place in places_in(values) if place.key not in _NO_PATHS]
 
 
-def map_texts(values: dict[str, Any], change: Callable[[str, Place], str]) -> dict[str, Any]:
-    """Return the values with each text changed. Names and descriptions stay as they are."""
-    changed: dict[str, Any] = {}
-    for key, value in values.items():
-        if key in _PROSE_KEYS:
-            changed[key] = value
-        elif isinstance(value, dict):
-            changed[key] = map_texts(value, change)
-        elif isinstance(value, list):
-            changed[key] = list(_map_words(key, value, change))
-        elif isinstance(value, str):
-            changed[key] = change(value, Place(key, key in _SHELL_KEYS, key in _SHELL_KEYS))
-        else:
-            changed[key] = value
+def map_texts(values: Values, change: Callable[[Place], str]) -> Values:
+    """Return the values with each of those texts changed."""
+    changed = dict(values)
+    for place in placed_texts(values):
+        if (text := change(place)) != place.text:
+            changed = with_text(changed, place.path, text)
     return changed
 
 
-def _map_words(key: str, words: list[Any], change: Callable[[str, Place], str]) -> Iterator[Any]:
-    for index, word in enumerate(words):
-        before = [str(earlier) for earlier in words[max(index - 2, 0) : index]]
-        is_code = key == "command" and len(before) == 2 and bool(_CODE_OPTION.fullmatch(before[1]))
-        is_shell = is_code and bool(_SHELL.fullmatch(before[0]))
-        yield change(word, Place(key, is_code, is_shell)) if isinstance(word, str) else word
+def with_own_output(values: Values, path: str) -> Values:
+    def fill(place: Place) -> str:
+        return OWN_OUTPUT.sub(lambda match: place.written(path, match.start()), place.text)
+
+    return map_texts(values, fill)
 
 
-def placed_texts(values: dict[str, Any]) -> list[tuple[str, Place]]:
-    found = []
-
-    def collect(text: str, place: Place) -> str:
-        found.append((text, place))
-        return text
-
-    map_texts(values, collect)
-    return found
-
-
-def with_own_output(values: dict[str, Any], path: str) -> dict[str, Any]:
-    return map_texts(values, lambda text, place: OWN_OUTPUT.sub(lambda _: place.written(path), text))
-
-
-def output_of(values: dict[str, Any]) -> str:
+def output_of(values: Values) -> str:
     """Return what a complete plan writes for later jobs, or nothing if it does not say."""
     return str(values.get("quantize", {}).get("export_dir") or values.get("output_path") or "")
 
 
-def workdir_of(values: dict[str, Any]) -> str:
-    return absolute(str(values.get("launch", {}).get("workdir") or "."), str(Path.cwd()))
+def workdir_of(values: Values) -> str:
+    return absolute(str(values.get("launch", {}).get("workdir") or "."), Path.cwd())
 
 
-def absolute(path: str, workdir: str) -> str:
+def absolute(path: str, workdir: str | Path) -> str:
+    # Links are kept: /home may lead elsewhere on the compute nodes.
     return os.path.normpath(Path(workdir, os.path.expanduser(path)))
 
 
@@ -86,12 +54,12 @@ def is_within(path: str, folder: str) -> bool:
     return Path(path).is_relative_to(folder)
 
 
-def paths_named(values: dict[str, Any]) -> set[str]:
+def paths_named(values: Values) -> set[str]:
     """Return the path that each word of a plan's command or body would be, if it were one."""
     workdir, paths = workdir_of(values), set()
-    program: dict[str, Any] = {key: values[key] for key in ("command", "body") if key in values}
-    for text, place in placed_texts(program):
-        words = re.split(r"""[\s'";()<>|&]+""", text) if place.is_code else [text]
+    program: Values = {key: values[key] for key in ("command", "body") if key in values}
+    for place in placed_texts(program):
+        words = re.split(r"""[\s'";()<>|&]+""", place.text) if place.is_code else [place.text]
         for word in words:
             value = word.rpartition("=")[2]
             if value and not value.startswith("-"):
@@ -100,34 +68,34 @@ def paths_named(values: dict[str, Any]) -> set[str]:
     return {path for path in paths if not is_within(workdir, path)}
 
 
-def names_path(values: dict[str, Any], path: str) -> bool:
+def names_path(values: Values, path: str) -> bool:
     """Tell whether a plan names this path, or something inside it, other than as its own output."""
     if any(is_within(named, path) for named in paths_named(values)):
         return True
     pattern = re.compile(_BEFORE_A_PATH + re.escape(path) + _AFTER_A_PATH)
-    return any(place.key != "output_path" and pattern.search(text) for text, place in placed_texts(values))
+    return any(place.key != "output_path" and pattern.search(place.text) for place in placed_texts(values))
 
 
-def moved(values: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+def moved(values: Values, old: str, new: str) -> Values:
     """Return the values with one absolute path, and those inside it, changed for another."""
     workdir = workdir_of(values)
 
-    def move(text: str, place: Place) -> str:
-        option, equals, value = text.rpartition("=")
+    def move(place: Place) -> str:
+        option, equals, value = place.text.rpartition("=")
         if place.key == "command" and not place.is_code and value and not value.startswith("-"):
             path = absolute(value, workdir)
             if is_within(path, old) and not (is_within(new, old) and is_within(path, new)):
                 return f"{option}{equals}{Path(new, os.path.relpath(path, old))}"
-        before, after = place.written(old), place.written(new)
+        before, after = ("|".join(map(re.escape, place.spellings(path))) for path in (old, new))
         # Where the new path lies inside the old, a text that already has it stays.
-        unless_new = f"(?!{re.escape(after)})" if is_within(new, old) else ""
-        pattern = _BEFORE_A_PATH + unless_new + re.escape(before) + _AFTER_A_PATH
-        return re.sub(pattern, lambda _: after, text)
+        unless_new = f"(?!{after})" if is_within(new, old) else ""
+        pattern = f"{_BEFORE_A_PATH}{unless_new}(?:{before}){_AFTER_A_PATH}"
+        return re.sub(pattern, lambda match: place.written(new, match.start()), place.text)
 
     return values if old == new else map_texts(values, move)
 
 
-def with_output_followed(values: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+def with_output_followed(values: Values, before: Values) -> Values:
     """Keep a rerun's command and its `output_path` together, whichever of the two the user has changed."""
     old, given = before.get("output_path"), values.get("output_path")
     if not old or not isinstance(given, str) or not given or "quantize" in before:
@@ -145,7 +113,7 @@ def with_output_followed(values: dict[str, Any], before: dict[str, Any]) -> dict
     return values
 
 
-def _arguments(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _arguments(values: Values) -> Iterator[tuple[str, str]]:
     """Yield each word of the command as a path, under the option before it or else under its position."""
     words = [str(word) for word in values.get("command", [])]
     for index, word in enumerate(words):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterq.plan.model import Bundled, Plan, Runtime
+from clusterq.plan.outputs import absolute
 from clusterq.plan.payload import settings_of
 from clusterq_ptq.spec.declaration import InputPath, OutputPath, declared_paths, input_values
 from clusterq_ptq.spec.paths import is_written_as_path
@@ -20,12 +21,12 @@ def is_local(value: str | None) -> bool:
 
 def absolute_paths(plan: Plan) -> dict[str, Any]:
     """Return dotted keys with their absolute values. Relative paths start at the job's working folder."""
-    workdir = _absolute(plan.launch.workdir or ".", Path.cwd())
+    workdir = absolute(plan.launch.workdir or ".", Path.cwd())
     base = Path(workdir)
     resolved = _runtime_paths(plan.runtime, base)
     resolved["launch.workdir"] = workdir
     if plan.output_path:
-        resolved["output_path"] = _absolute(plan.output_path, base)
+        resolved["output_path"] = absolute(plan.output_path, base)
     if job := plan.bundled:
         for name, declared in declared_paths(settings_of(job)).items():
             given = getattr(job, name)
@@ -104,11 +105,11 @@ def _runtime_paths(runtime: Runtime, base: Path) -> dict[str, Any]:
     resolved: dict[str, Any] = {}
     for key in keys:
         if value := getattr(runtime, key):
-            resolved[f"runtime.{key}"] = _absolute(value, base)
+            resolved[f"runtime.{key}"] = absolute(value, base)
     if runtime.path:
-        resolved["runtime.path"] = [_absolute(folder, base) for folder in runtime.path]
+        resolved["runtime.path"] = [absolute(folder, base) for folder in runtime.path]
     if runtime.base_path:
-        resolved["runtime.base_path"] = [_absolute(folder, base) for folder in runtime.base_path]
+        resolved["runtime.base_path"] = [absolute(folder, base) for folder in runtime.base_path]
     if runtime.mounts:
         resolved["runtime.mounts"] = [_absolute_mount(mount, base) for mount in runtime.mounts]
     return resolved
@@ -125,14 +126,9 @@ def _image_is_path(image: str, base: Path) -> bool:
 def _absolute_if_path(rule: InputPath | OutputPath | None, base: Path, value: str) -> str:
     if isinstance(rule, InputPath) and rule.is_path and not rule.is_path(value, base):
         return value
-    return _absolute(value, base)
-
-
-def _absolute(value: str, base: Path) -> str:
-    # Links are kept: /home may lead elsewhere on the compute nodes.
-    return os.path.normpath(base / os.path.expanduser(value))
+    return absolute(value, base)
 
 
 def _absolute_mount(mount: str, base: Path) -> str:
     source, colon, rest = mount.partition(":")
-    return _absolute(source, base) + colon + rest
+    return absolute(source, base) + colon + rest

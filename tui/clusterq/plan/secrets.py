@@ -7,8 +7,7 @@ of a variable that a well-known tool reads its key from. A guess does no more th
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from clusterq.plan.merge import merge
 from clusterq.plan.storage import Values
@@ -115,15 +114,3 @@ def lift_secrets(values: Values) -> tuple[Values, dict[str, str]]:
     if secrets:
         values = merge(values, {"runtime": {"pass_env": list(secrets)}})
     return values, secrets
-
-
-def texts_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Yield every string of a partial plan, with its dotted key."""
-    if isinstance(value, dict):
-        for name, inner in value.items():
-            yield from texts_in(inner, f"{key}.{name}" if key else name)
-    elif isinstance(value, list):
-        for item in value:
-            yield from texts_in(item, key)
-    elif isinstance(value, str):
-        yield key, value

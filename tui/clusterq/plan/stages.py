@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from clusterq.base.errors import BadInput, did_you_mean
 from clusterq.plan.flag_values import parse_assignment
-from clusterq.plan.merge import stack
+from clusterq.plan.merge import flatten, stack
 from clusterq.plan.model import WORKLOADS, Evaluate, Plan, Serve
-from clusterq.plan.outputs import OWN_OUTPUT, Place, map_texts, placed_texts
+from clusterq.plan.outputs import OWN_OUTPUT, map_texts, placed_texts
 from clusterq.plan.storage import Values, field_types
 from clusterq.plan.sweep.expansion import SWEEP
+from clusterq.plan.texts import Place
 from clusterq.plan.values import as_references
 
 KEY = "stages"
@@ -37,7 +38,7 @@ class Stage(NamedTuple):
 
     @property
     def names_own_output(self) -> bool:
-        return any(OWN_OUTPUT.search(text) for text, _ in placed_texts(self.values))
+        return any(OWN_OUTPUT.search(place.text) for place in placed_texts(self.values))
 
 
 def has_stages(values: Values) -> bool:
@@ -88,12 +89,12 @@ def split_stages(values: Values, flags: Values | None = None) -> list[Stage]:
 def with_outputs(values: Values, outputs: Mapping[str, str]) -> Values:
     """Return the values with each `{STAGE.output}` filled in."""
 
-    def fill(text: str, place: Place) -> str:
+    def fill(place: Place) -> str:
         def path_of(reference: re.Match[str]) -> str:
             is_ours = reference[1] in outputs and reference[2] == "output"
-            return place.written(outputs[reference[1]]) if is_ours else reference[0]
+            return place.written(outputs[reference[1]], reference.start()) if is_ours else reference[0]
 
-        return _REFERENCE.sub(path_of, text)
+        return _REFERENCE.sub(path_of, place.text)
 
     return map_texts(values, fill)
 
@@ -144,23 +145,15 @@ def _flags_by_stage(flags: Values, tables: Mapping[str, Values]) -> tuple[Values
             # Of a stage that is named after its workload, quantize.recipe is the table's and quantize.time its own.
             table = for_all[name]
             for_all[name] = {key: item for key, item in table.items() if f"{name}.{key}" in known}
-            given[name] = given.get(name, {}) | {
-                key: table[key] for key in table.keys() - for_all[name].keys()
-            }
+            of_stage = {key: item for key, item in table.items() if key not in for_all[name]}
+            given[name] = given.get(name, {}) | of_stage
     own: dict[str, Values] = {}
     for name, table in given.items():
         if name not in tables or not isinstance(table, dict):
             fix = f"{did_you_mean(name, tables)}Write it as in --set stages.{next(iter(tables))}.time=2h."
             raise BadInput(f"--set stages.{name} names no key of a stage.", fix)
-        own[name] = stack(*(parse_assignment(f"{key}={text}") for key, text in _dotted(table)))
+        own[name] = stack(*(parse_assignment(f"{key}={text}") for key, text in flatten(table).items()))
     return for_all, own
-
-
-def _dotted(table: Values, prefix: str = "") -> list[tuple[str, Any]]:
-    pairs = []
-    for key, value in table.items():
-        pairs += _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-    return pairs
 
 
 def _workload(name: str, table: Values, shared: Values) -> str:
@@ -179,9 +172,8 @@ def _suited(layer: Values, workload: str) -> Values:
     suited = {key: value for key, value in layer.items() if key not in WORKLOADS or key == workload}
     settings, own = layer.get("quantize"), suited.get(workload, {})
     if workload in _USE_AN_EXPORT and isinstance(settings, dict) and isinstance(own, dict):
-        common = (
-            {"device", "trust_remote_code"} & settings.keys() & _USE_AN_EXPORT[workload].model_fields.keys()
-        )
+        taken = _USE_AN_EXPORT[workload].model_fields.keys()
+        common = {"device", "trust_remote_code"} & settings.keys() & taken
         suited[workload] = {key: settings[key] for key in common} | own
     return suited
 
@@ -195,9 +187,9 @@ def _require_a_taker(flags: Values, workloads: Mapping[str, str]) -> None:
             "Write it in the plan.",
         )
     for key in WORKLOADS:
-        if flags.get(key) and not any(
-            _suited({key: flags[key]}, kind).get(kind) for kind in workloads.values()
-        ):
+        if not flags.get(key):
+            continue
+        if not any(_suited({key: flags[key]}, kind).get(kind) for kind in workloads.values()):
             raise BadInput(
                 f"Some flags are for a stage with {key}, and the plan has none.", "Leave them out."
             )
@@ -205,8 +197,8 @@ def _require_a_taker(flags: Values, workloads: Mapping[str, str]) -> None:
 
 def _reads(name: str, values: Values, tables: Mapping[str, Values]) -> list[str]:
     reads = []
-    for text, place in placed_texts(values):
-        for reference in _REFERENCE.finditer(text):
+    for place in placed_texts(values):
+        for reference in _REFERENCE.finditer(place.text):
             stage, field = reference.groups()
             hint = did_you_mean(stage, tables)
             if stage in tables and field == "output":

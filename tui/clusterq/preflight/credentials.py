@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from clusterq.base.findings import Finding
 from clusterq.plan.draft import Draft
-from clusterq.plan.secrets import has_url_password, hide_credentials, redact, texts_in
+from clusterq.plan.secrets import has_url_password, hide_credentials, redact
 from clusterq.plan.storage import plan_values
+from clusterq.plan.texts import texts_in
 
 CREDENTIAL_RULE = "token-in-plan"
 _FIX = "Export it in your shell instead; the job inherits your environment."

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from clusterq.base.findings import Finding
 from clusterq.plan.model import Plan
-from clusterq.plan.secrets import texts_in
 from clusterq.plan.storage import plan_values
+from clusterq.plan.texts import texts_in
 
 _REFERENCE = re.compile(r"(?<![\\$])\$(?:\{([A-Za-z_]\w*)(?::-[^}]*)?}|([A-Za-z_]\w*))", re.ASCII)
 # Judging one reads the whole text, and a text with more is data.

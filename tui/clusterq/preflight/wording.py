@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 from clusterq.base.findings import Finding
 from clusterq.plan.model import Plan
-from clusterq.plan.secrets import texts_in
 from clusterq.plan.storage import plan_values
+from clusterq.plan.texts import texts_in
 
 # Commands and shell hold such brackets for reasons of their own, so there only the templates' form counts.
 _FREE_TEXT = (

@@ -10,11 +10,12 @@ from typing import NamedTuple, Self
 
 from clusterq.base.errors import BadInput, did_you_mean
 from clusterq.base.findings import Finding
-from clusterq.plan.merge import nest, stack
+from clusterq.plan.merge import nest, stack, value_at
 from clusterq.plan.storage import Values
 from clusterq.plan.sweep.lists import MAX_RUNS, read_table, too_many_runs
-from clusterq.plan.sweep.placeholders import Place, places_with_braces, with_text
+from clusterq.plan.sweep.placeholders import filled_text, placeholders_in, places_with_braces
 from clusterq.plan.sweep.plan_keys import as_value, key_named, key_names, plan_keys_of
+from clusterq.plan.texts import Place, with_text
 
 SWEEP, MAX_RUNNING = "sweep", "max_running"
 # The placeholder for a text that differs from run to run, and suits a file's name.
@@ -74,10 +75,7 @@ class Sweep:
         sweep = cls(template, lists, plan_keys, places, read_limit(values.get(MAX_RUNNING)))
         if sweep.size > MAX_RUNS:
             raise too_many_runs(sweep.size)
-        resources = template.get("resources")
-        if (
-            isinstance(resources, dict) and resources.get("array")
-        ) or "resources.array" in plan_keys.values():
+        if value_at(template, "resources.array") or "resources.array" in plan_keys.values():
             raise BadInput(
                 "A sweep makes its own arrays, so it takes no --array.",
                 "Sweep the index too, as in --sweep shard=0..7, and limit the runs with --max-running.",
@@ -109,7 +107,7 @@ class Sweep:
         fills = {RUN: label} | {spelling: params[name] for spelling, name in self._spellings.items()}
         values = self.template
         for place in self.places:
-            values = with_text(values, place.path, place.filled(fills))
+            values = with_text(values, place.path, filled_text(place, fills))
         if not self.plan_keys:
             return values
         return stack(values, nest({key: as_value(key, params[name]) for name, key in self.plan_keys.items()}))
@@ -123,11 +121,12 @@ class Sweep:
         if self.template.get("output_path"):
             told.add("output")
         for place in self.places:
-            for match in place.placeholders():
+            for match in placeholders_in(place):
                 name = match["name"]
                 # Code has braces of its own, so there only an option's value counts.
-                is_code = place.reader in ("shell", "code")
-                if name in told or (is_code and not _AFTER_AN_OPTION.search(place.text[: match.start()])):
+                if name in told or (
+                    place.is_code and not _AFTER_AN_OPTION.search(place.text[: match.start()])
+                ):
                     continue
                 told.add(name)
                 fix = f"{did_you_mean(name, self.lists)}Add --sweep {name}=A,B, or write {{{{{name}}}}} for the text."
@@ -137,7 +136,7 @@ class Sweep:
     def _unused_parameters(self) -> Iterator[Finding]:
         used = set(self.plan_keys)
         for place in self.places:
-            used.update(self._spellings.get(match["name"], "") for match in place.placeholders())
+            used.update(self._spellings.get(match["name"], "") for match in placeholders_in(place))
         for name in self.lists:
             if name in used:
                 continue

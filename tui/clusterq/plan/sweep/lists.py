@@ -7,8 +7,8 @@ from typing import Any
 
 from clusterq.base.errors import BadInput
 from clusterq.base.toml import SpelledFloat
+from clusterq.plan.merge import flatten
 from clusterq.plan.secrets import has_url_password, hide_credentials, is_credential
-from clusterq.plan.storage import Values
 from clusterq_ptq.spec.declaration import check_text
 
 MAX_RUNS = 10_000
@@ -51,7 +51,8 @@ def read_table(table: Any) -> dict[str, list[str]]:
             "The plan's sweep must be a table.", 'Write [sweep], and under it lr = ["1e-4", "3e-4"].'
         )
     lists = {}
-    for name, given in _flattened(table):
+    # TOML makes tables of a dotted name.
+    for name, given in flatten(table).items():
         if not re.fullmatch(NAME, name, re.ASCII):
             fix = "A name has letters, digits, _ and -, and starts with a letter."
             raise BadInput(f"{name!r} cannot name a parameter of a sweep.", fix)
@@ -62,15 +63,6 @@ def read_table(table: Any) -> dict[str, list[str]]:
         _check(name, values)
         lists[name] = values
     return lists
-
-
-def _flattened(table: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Undo the tables that TOML makes of a dotted name."""
-    for name, given in table.items():
-        if isinstance(given, dict):
-            yield from _flattened(given, f"{prefix}{name}.")
-        else:
-            yield prefix + name, given
 
 
 def _as_typed(name: str, value: Any) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from clusterq.plan.arguments import SHELL_TOKEN
 from clusterq.plan.outputs import absolute, workdir_of
 from clusterq.plan.storage import Values
-from clusterq.plan.sweep.placeholders import readers_of
+from clusterq.plan.texts import readers_of
 
 _PLACE = r"_?(dir|directory|folder|path|file|filename|prefix)"
 # The names of each kind of option.

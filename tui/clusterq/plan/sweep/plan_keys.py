@@ -7,7 +7,8 @@ from clusterq.base.errors import BadInput
 from clusterq.plan.flags import PANELS
 from clusterq.plan.model import WORKLOADS, Plan
 from clusterq.plan.storage import Values, field_types
-from clusterq.plan.sweep.placeholders import Place
+from clusterq.plan.sweep.placeholders import placeholders_in
+from clusterq.plan.texts import Place
 
 ENV_PREFIX = "runtime.env."
 # What a program is given. A parameter that fills one of these is the program's, though a key may have its name.
@@ -60,9 +61,7 @@ def plan_keys_of(names: list[str], values: Values, places: list[Place]) -> dict[
         key = key_named(name, values)
         if not key:
             continue
-        filled = [
-            place.key for place in places if any(match["name"] == name for match in place.placeholders())
-        ]
+        filled = [place.key for place in places if name in _names_in(place)]
         # As in --model models/{model}, or -N {n}.
         if key in filled:
             continue
@@ -74,6 +73,10 @@ def plan_keys_of(names: list[str], values: Values, places: list[Place]) -> dict[
                 raise BadInput(f"The sweep's {other} and {name} both set {key}.", "Keep one of them.")
         keys[name] = key
     return keys
+
+
+def _names_in(place: Place) -> set[str]:
+    return {match["name"] for match in placeholders_in(place)}
 
 
 def as_value(key: str, text: str) -> Any:

@@ -4,14 +4,15 @@ import math
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from clusterq.base.errors import ClusterqError
 from clusterq.logs.reader import read_head
+from clusterq.plan.merge import flatten
 from clusterq.plan.secrets import HIDDEN, redact_variable
 from clusterq.runs.amended_plan import amended, amended_values
 from clusterq.runs.attempts import size_of
@@ -173,10 +174,10 @@ def _of_run(run: Run, job_id: str) -> _Settings:
             settings = settings._replace(argument=arguments.of_shell(body))
         defaulted = set(map(str, amended(run, job_id).defaulted))
         plan = {}
-        for key, value in _dotted(values):
+        for key, value in flatten(values).items():
             is_derived = key in defaulted and not _TELLING_DEFAULTS.fullmatch(key)
             if not _NO_SETTINGS.fullmatch(key):
-                plan[key] = _Derived(value) if is_derived else value
+                plan[key] = _Derived(_as_text(value)) if is_derived else _as_text(value)
         return settings._replace(plan=plan)
     return settings
 
@@ -193,14 +194,10 @@ def _of_script(run: Run) -> dict[str, str]:
     return {arguments.PROGRAM: Path(call.script).name or "--wrap"} | named
 
 
-def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
-        elif isinstance(value, list):
-            yield prefix + key, shlex.join(map(str, value))
-        else:
-            yield prefix + key, str(value).lower() if isinstance(value, bool) else str(value)
+def _as_text(value: object) -> str:
+    if isinstance(value, list):
+        return shlex.join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _canonical(text: str | None) -> float | str | None:

@@ -15,19 +15,18 @@ from typing import Any, NamedTuple
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding, errors_in
 from clusterq.base.text import params_in_words
+from clusterq.plan.merge import value_at
 from clusterq.plan.model import Plan
 from clusterq.plan.secrets import is_credential
 from clusterq.plan.storage import Values, plan_values, validate
 from clusterq.plan.sweep.expansion import Sweep
 from clusterq.plan.sweep.outputs import check_outputs, move_apart
-from clusterq.plan.sweep.placeholders import readers_of, with_text
+from clusterq.plan.texts import KeyPath, readers_of, with_text
 from clusterq.runs.group import Member
 from clusterq.runs.record import Run
 from clusterq.services.checked import Checked, CheckedRun, CheckedSweep
 from clusterq.services.export_folders import with_likely_folders_apart
 from clusterq.workloads.draft import redraft
-
-KeyPath = tuple[str, ...]
 
 # No default and no verdict of Slurm's follows from these.
 _TEXT_KEYS = (("name",), ("description",), ("body",), ("resources", "output"), ("resources", "error"))
@@ -139,13 +138,12 @@ def _texts(values: Values) -> dict[KeyPath, Any]:
     """Return what may differ between runs of one shape."""
     texts: dict[KeyPath, Any] = {}
     for path in _TEXT_KEYS:
-        table = values.get(path[0]) if path[1:] else values
-        if isinstance(table, dict) and table.get(path[-1]) and isinstance(table[path[-1]], str):
-            texts[path] = table[path[-1]]
+        text = value_at(values, ".".join(path))
+        if text and isinstance(text, str):
+            texts[path] = text
     if values.get("command") and isinstance(values["command"], list):
         texts["command",] = [str(word) for word in values["command"]]
-    runtime = values.get("runtime")
-    variables = runtime.get("env") if isinstance(runtime, dict) else None
+    variables = value_at(values, "runtime.env")
     for name, value in variables.items() if isinstance(variables, dict) else ():
         if name not in _VARIABLES_THAT_ARE_CHECKED and not is_credential(name, str(value)):
             texts["runtime", "env", name] = str(value)

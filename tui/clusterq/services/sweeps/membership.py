@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from clusterq.base.errors import ClusterqError
+from clusterq.plan.merge import value_at
 from clusterq.plan.model import Plan
-from clusterq.plan.secrets import texts_in
 from clusterq.plan.storage import Values, plan_values, read_values
 from clusterq.plan.sweep.expansion import RUN, label_of
-from clusterq.plan.sweep.placeholders import Place
+from clusterq.plan.sweep.placeholders import fill_in
+from clusterq.plan.texts import texts_in
 from clusterq.runs.amended_plan import amended_values
 from clusterq.runs.group import Member, find_group
 from clusterq.runs.record import Run
@@ -36,22 +37,16 @@ class Varied(NamedTuple):
     def overridden(self, params: dict[str, str], before: Values, after: Values) -> str | None:
         """Return a parameter that a change to a run's plan has overridden."""
         for name, key in self.plan_keys.items():
-            was, now = _at(before, key), _at(after, key)
+            was, now = value_at(before, key), value_at(after, key)
             if now is not None and was is not None and str(now) != str(was):
                 return name
-        fills = {RUN: label_of(params)} | params
         old_texts, new_texts = _texts(before), _texts(after)
         for key, text in self.texts.items():
-            for name in [name for name in params if name not in self.plan_keys]:
-                # A value counts with its option, since another argument may well have the same.
-                uses = re.findall(rf"(?:(?<!\S)-[\w.-]+ )?\S*\{{{re.escape(name)}}}\S*", text)
-                filled = [f" {' '.join(Place((), use, 'plain').filled(fills).split())} " for use in uses]
-                had = [use for use in filled if use in old_texts.get(key, "")]
-                # Where it is a whole value, it is set. Inside a longer one it names an output, which may be moved.
-                setting = [
-                    use for use in had if use.endswith((f" {params[name]} ", f"={params[name]} "))
-                ] or had
-                if any(use not in new_texts.get(key, "") for use in setting):
+            for name in params:
+                if name in self.plan_keys:
+                    continue
+                settings = _settings_of(name, params, text, old_texts.get(key, ""))
+                if any(setting not in new_texts.get(key, "") for setting in settings):
                     return name
         return None
 
@@ -66,11 +61,17 @@ def member_after(earlier: Run | None, plan: Plan) -> Member | None:
     return None if overridden else Member.of(earlier)
 
 
-def _at(values: Values, dotted_key: str) -> object:
-    found: object = values
-    for name in dotted_key.split("."):
-        found = found.get(name) if isinstance(found, dict) else None
-    return found
+def _settings_of(name: str, params: dict[str, str], template: str, run_text: str) -> list[str]:
+    """Return the words by which a run's program is given this parameter, such as ` --lr 1e-4 `."""
+    fills = {RUN: label_of(params)} | params
+    uses = []
+    # A value counts with its option, since another argument may well have the same.
+    for use in re.findall(rf"(?:(?<!\S)-[\w.-]+ )?\S*\{{{re.escape(name)}}}\S*", template):
+        words = " ".join(fill_in(use, fills).split())
+        if f" {words} " in run_text:
+            uses.append(f" {words} ")
+    # Where it is a whole value, it is set. Inside a longer one it names an output, which may be moved.
+    return [use for use in uses if use.endswith((f" {params[name]} ", f"={params[name]} "))] or uses
 
 
 def _texts(values: Values) -> dict[str, str]:
