@@ -156,6 +156,13 @@ def test_the_shell_has_all_of_the_jobs_gpus_on_its_node(sandbox, request_, compo
     assert (environ["SLURMD_NODENAME"], environ["CUDA_VISIBLE_DEVICES"]) == ("h100-2", "0,1")
 
 
+def test_the_shell_has_the_gpus_of_a_node_that_has_more_than_the_jobs_first(sandbox):
+    waits = ["--parsable", "--mem=100", "--wrap=sleep 600"]
+    wait_for_state(slurm("sbatch", "--nodelist=h100-1", "--gpus=1", *waits), "RUNNING")
+    job_id = slurm("sbatch", "-N2", "--gpus=3", *waits)
+    assert look(job_id, "--wait", "--node=h100-2")[3]["CUDA_VISIBLE_DEVICES"] == "0,1"
+
+
 def test_nothing_in_a_shell_is_taken_for_a_rank_and_ctrl_c_reaches_its_command(sandbox, tmp_path):
     (tmp_path / "waits.py").write_text(WAITS)
     (tmp_path / "own.sh").write_text("#!/bin/bash\nsrun python3 -u waits.py > up\n")

@@ -30,4 +30,12 @@ def gpu_options(job: Job, node: str) -> list[str]:
     asked = {scope: count_gpus(tres) for scope, tres in _REQUEST.findall(record) if count_gpus(tres)}
     if asked == {"Node": held}:
         return []
-    return [f"--gpus={held}" if held else "--gres=none"]
+    if not held:
+        return ["--gres=none"]
+    # Slurm tests the request against the job's other nodes too, unless they are excluded. Where those have
+    # another number of GPUs, 22.05 then refuses the step, and 24.11 lets it wait for ever.
+    others = [name for name in expand_nodelist(job.nodelist) if name != node]
+    options = [f"--gpus={held}"]
+    if others:
+        options.append(f"--exclude={','.join(others)}")
+    return options
