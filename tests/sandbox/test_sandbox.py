@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from clusterq.sandbox.lifecycle import Sandbox
+from clusterq.sandbox.reaper import adopt_orphans
 from support.cluster import CLUSTERQ, clusterq, is_gone, slurm, wait_until
 
 
@@ -71,6 +72,21 @@ def test_it_stays_on_loopback_where_the_host_name_does_not(tmp_path, monkeypatch
         ]
     finally:
         sandbox.down()
+
+
+def test_a_job_ends_in_a_container_whose_first_process_reaps_nothing(tmp_path, monkeypatch):
+    sandbox = Sandbox(tmp_path / "sandbox")
+    monkeypatch.setenv("CLUSTERQ_SANDBOX", str(sandbox.folder))
+    start = f"{shlex.join(CLUSTERQ)} sandbox up > /dev/null; echo $?; exec sleep 600"
+    with subprocess.Popen(["sh", "-c", start], stdout=subprocess.PIPE, preexec_fn=adopt_orphans) as first:
+        try:
+            assert first.stdout.readline() == b"0\n"
+            slurm(sandbox.folder / "bin/sbatch", "--output=/dev/null", "--wrap=sleep 600 &")
+            wait_until(lambda: not slurm(sandbox.folder / "bin/squeue", "--noheader"))
+            assert slurm(sandbox.folder / "bin/sinfo", "--noheader", "--format=%T") == "idle"
+        finally:
+            sandbox.down()
+            first.kill()
 
 
 def test_down_keeps_a_folder_that_is_no_sandbox(tmp_path):

@@ -1,10 +1,12 @@
 """Starting and stopping the sandbox."""
 
 import hashlib
+import json
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from filelock import FileLock
 
 from clusterq.base.errors import BadInput, SlurmUnreachable
 from clusterq.base.folders import state_dir
+from clusterq.sandbox import reaper
 from clusterq.sandbox.install import WRAPPERS_MARK, find_slurm
 from clusterq.sandbox.layout import CONTROLLER, NODES, Layout, require_plain_path
 from clusterq.sandbox.loopback import free_ports, loopback_binding
@@ -101,11 +104,11 @@ class Sandbox:
     def _run_daemon(self, layout: Layout, daemon: str, program: Path, options: list[str]) -> None:
         # Nothing else of the caller's environment: it may name a site's cluster, or hold tokens.
         environ = {"PATH": os.defpath, "SLURM_CONF": str(layout.config_path(daemon))}
+        under_reaper = [sys.executable, "-I", "-S", reaper.__file__, json.dumps(environ | layout.environ)]
         log = self.folder / "log/start.log"
         with log.open("ab") as output:
             result = subprocess.run(
-                [program, *options],
-                env=environ | layout.environ,
+                [*under_reaper, program, *options],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
