@@ -8,19 +8,23 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import yaml
+
 COMMIT = "c" * 40
+_PAGE = 10
 _API = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
 _FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
 
 @contextlib.contextmanager
-def serve_hub(root):
+def serve_hub(root, fault=lambda _request: None):
     """Gives the endpoint. `root/OWNER/NAME` is a repository.
 
     For one with a history, that is a link to `root/OWNER/NAME@COMMIT`, and so is `NAME@TAG`.
+    `fault` gets each request's handler, and may give a status and headers to answer with instead.
     """
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-    server.root = root
+    server.root, server.fault = root, fault
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.server_port}"
@@ -33,6 +37,8 @@ class _Handler(BaseHTTPRequestHandler):
     commit = COMMIT
 
     def do_GET(self):
+        if failure := self.server.fault(self):
+            return self._reply(failure[0], b"", failure[1])
         url = urlsplit(self.path)
         match = _API.fullmatch(unquote(url.path)) or _FILE.fullmatch(unquote(url.path))
         if not match or not (repo := self.server.root / match[1]).is_dir():
@@ -56,16 +62,23 @@ class _Handler(BaseHTTPRequestHandler):
                 if "recursive=true" in url.query.lower()
                 else (repo / folder).iterdir()
             )
-            answer = [_entry(repo, path) for path in sorted(listing)]
-        elif match[2] == "paths-info":
+            return self._page([_entry(repo, path) for path in sorted(listing)])
+        if match[2] == "paths-info":
             asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
             answer = [entries[name] for name in asked if name in entries]
         else:
             files = [{"rfilename": name} for name, entry in entries.items() if entry["type"] == "file"]
-            answer = {"id": match[1], "sha": self.commit, "siblings": files}
+            answer = {"id": match[1], "sha": self.commit, "siblings": files, "cardData": card_of(repo)}
         return self._reply(200, json.dumps(answer).encode(), {"Content-Type": "application/json"})
 
     do_HEAD = do_POST = do_GET
+
+    def _page(self, entries):
+        path, _, cursor = self.path.partition("&cursor=")
+        end = int(cursor or 0) + _PAGE
+        address = f"http://{self.headers['Host']}{path}{'' if '?' in path else '?'}&cursor={end}"
+        headers = {"Link": f'<{address}>; rel="next"'} if end < len(entries) else {}
+        return self._reply(200, json.dumps(entries[end - _PAGE : end]).encode(), headers)
 
     def _file(self, path):
         if not path.is_file():
@@ -86,6 +99,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def card_of(repo):
+    text = (repo / "README.md").read_text() if (repo / "README.md").is_file() else ""
+    return yaml.safe_load(text.split("---")[1]) if text.startswith("---") else None
 
 
 def _entry(repo, path):

@@ -1,22 +1,12 @@
-"""From rows to samples: chat templates, distinct samples, held-out text, and the hub."""
+"""From rows to samples: chat templates, distinct samples, held-out text."""
 
-import json
-import os
-import subprocess
-import sys
-from types import SimpleNamespace
-
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from clusterq_ptq.data.samples import check_token_ids, draw_rows, make_samples
 from clusterq_ptq.data.sources import check_dataset
 from clusterq_ptq.spec.data.builtin import builtin_rows
-from clusterq_ptq.spec.data.named import named_datasets
-from clusterq_ptq.spec.errors import JobError, JobRefused
+from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.options import parse_options
-from payload.hub_server import serve_hub
 from payload.runs import check_equals_stock
 from payload.tiny_models import CHAT_TEMPLATE, make_tokenizer
 from support.data_files import TEXTS, jsonl, turns
@@ -212,82 +202,3 @@ def test_the_builtin_text_is_enough_for_the_defaults_and_always_spares_some():
     assert most >= 512
     advised = parse_options(["--model=m", "--dataset=builtin", f"--calib-size={most}"])
     assert len(make_samples(draw_rows(advised), make_tokenizer(), advised).held_out) >= 4
-
-
-@pytest.mark.parametrize(("status", "exit_status"), [(404, 2), (429, 1), (503, 1)])
-def test_a_hub_that_is_down_is_not_blamed_on_the_user(monkeypatch, status, exit_status):
-    def download(*_, **__):
-        answer = OSError("The hub's answer")
-        answer.response = SimpleNamespace(status_code=status)
-        raise FileNotFoundError("Not in the cache") from answer
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    with pytest.raises(JobError) as failure:
-        draw_rows(parse_options(["--model=m", "--dataset=ultrachat"]))
-    assert failure.value.exit_status == exit_status
-
-
-# The hub's libraries read their settings when they are imported, hence a process.
-FROM_THE_HUB = """
-import json, os
-import datasets, huggingface_hub
-from clusterq_ptq.data.sources import read_rows
-from clusterq_ptq.spec.errors import JobRefused
-from clusterq_ptq.spec.options import parse_options
-
-datasets.config.USE_PARQUET_EXPORT = False  # it would ask another host
-
-def rows(*flags, **purpose):
-    try:
-        return list(read_rows(parse_options(["--model=m", *flags]), **purpose))
-    except JobRefused as error:
-        return str(error)
-
-print(json.dumps({
-    "named": rows("--dataset=cnn_dailymail"),
-    "any": rows("--dataset=lab/notes", "--dataset-config=fr", "--dataset-split=test", "--text-column=body"),
-    "judged": rows("--dataset=lab/notes", "--dataset-config=fr", "--text-column=body", for_evaluation=True),
-    "no_split": rows("--dataset=lab/notes", "--dataset-config=fr", "--dataset-split=dev"),
-    "unknown": rows("--dataset=lab/unknown"),
-}))
-if not huggingface_hub.is_offline_mode():
-    huggingface_hub.snapshot_download("lab/notes", repo_type="dataset")  # as `clusterq fetch` does
-"""
-CARD = """---
-configs:
-- {config_name: en, data_files: [{split: train, path: en/train.jsonl}]}
-- {config_name: fr, data_files: [{split: train, path: fr/train.jsonl}, {split: test, path: fr/test.jsonl}]}
----
-"""
-
-
-def test_the_hub_online_and_then_offline(tmp_path):
-    hub, news = tmp_path / "hub", named_datasets()["cnn_dailymail"]
-    contents = {
-        f"lab/notes/{name}.jsonl": jsonl([{"body": name}]) for name in ("en/train", "fr/train", "fr/test")
-    }
-    contents |= {"lab/notes/README.md": CARD, f"{news['repo']}/{news['files'][0]}": ""}
-    for name, content in contents.items():
-        (hub / name).parent.mkdir(parents=True, exist_ok=True)
-        (hub / name).write_text(content)
-    pyarrow.parquet.write_table(pyarrow.table({"article": TEXTS}), hub / news["repo"] / news["files"][0])
-
-    def ask(endpoint, offline):
-        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        env |= {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": offline}
-        env |= {
-            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-            "HF_HUB_DISABLE_XET": "1",
-            "NO_PROXY": "127.0.0.1",
-            "USE_TORCH": "0",
-        }
-        result = subprocess.run([sys.executable, "-c", FROM_THE_HUB], env=env, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)
-
-    with serve_hub(hub) as endpoint:
-        online = ask(endpoint, "0")
-    for seen in (online, ask(endpoint, "1")):
-        assert (seen["named"], seen["any"], seen["judged"]) == (TEXTS, ["fr/test"], ["fr/test"])
-        assert "'test'" in seen["no_split"]
-        assert "clusterq fetch" in seen["unknown"]

@@ -318,13 +318,14 @@ def test_the_hub_online_and_then_offline(tmp_path):
     with hub_server.serve_hub(tmp_path / "hub") as endpoint:
         online = ask(endpoint, "0")
     assert "adapter beside its weights" in online["tuned"]
-    for seen in (online, ask(endpoint, "1")):
+    offline = ask(endpoint, "1")
+    assert "clusterq fetch lab/tuned" in offline["tuned"]
+    for seen in (online, offline):
         assert seen["cluttered"] == sorted(
             [*NEEDED, "README.md", "config.json", SINGLE_FILE, "tokenizer.json"]
         )
         assert consolidated in seen["indexed"]
         assert "already quantized" in seen["quantized"]
-        assert "adapter" in seen["tuned"]
         assert "clusterq fetch" in seen["unknown"]
     for refused in ("quantized", "tuned"):
         assert not list(tmp_path.glob(f"cache/hub/*{refused}/snapshots/*/*.safetensors"))

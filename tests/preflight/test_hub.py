@@ -19,6 +19,8 @@ from support.plans import headers_only_model
 COMMIT = "c" * 40
 GOOD_TOKEN = "hf_" + "good" * 9
 NEWS = named_datasets()["cnn_dailymail"]
+CONFIGS = [{"config_name": name, "data_files": f"{name}-*.jsonl"} for name in ("en", "de")]
+CARD = f"---\n{json.dumps({'configs': CONFIGS})}\n---\n".encode()
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -28,6 +30,8 @@ class Hub(BaseHTTPRequestHandler):
         files, token = self.server.repos.get(repo), self.headers.get("Authorization", "")
         if files is None:
             return self.answer(401, **{"X-Error-Code": "RepoNotFound"})
+        if is_api and self.path.endswith("/auth-check") and GOOD_TOKEN not in token:
+            return self.answer(403 if token else 401, **{"X-Error-Code": "GatedRepo"})
         if is_api and "/tree/" in self.path:
             entries = [
                 {"type": "file", "path": key, "size": len(body), "oid": COMMIT} for key, body in files.items()
@@ -36,6 +40,8 @@ class Hub(BaseHTTPRequestHandler):
         if is_api:
             siblings = [{"rfilename": key, "size": len(body)} for key, body in files.items()]
             info = {"id": repo, "sha": COMMIT, "gated": "gated" in repo and "manual", "siblings": siblings}
+            if "README.md" in files:
+                info["cardData"] = json.loads(files["README.md"].split(b"---")[1])
             return self.answer(200, json.dumps(info).encode())
         if "gated" in repo and GOOD_TOKEN not in token:
             return self.answer(403 if token else 401, **{"X-Error-Code": "GatedRepo"})
@@ -73,6 +79,7 @@ def hub(tmp_path, monkeypatch):
             "org/open": model | {"onnx/model.onnx": b"large", "pytorch_model.bin": b"large"},
             "org/gated": model,
             "org/texts": {"en/train.jsonl": b'{"text": "a"}', "de/train.jsonl": b'{"text": "b"}'},
+            "org/languages": {"README.md": CARD, "en-1.jsonl": b"{}", "de-1.jsonl": b"{}"},
             "org/gated-texts": {},
             NEWS["repo"]: dict.fromkeys([*NEWS["files"], "1.0.0/train.parquet"], b"rows"),
         }
@@ -99,6 +106,12 @@ def check(*flags, **options):
         (["--model=org/texts"], "lacks config.json"),
         (["--model=org/open", "--dataset=org/absent"], "org/absent is neither"),
         (["--model=org/open", "--dataset=org/gated-texts"], "datasets/org/gated-texts is gated"),
+        (["--model=org/open", "--dataset=org/gated-texts", "--env=HF_TOKEN=hf_" + "bad0" * 9], "no access"),
+        (["--model=org/open", "--eval-dataset=org/languages"], "Give --eval-dataset-config one of en, de."),
+        (
+            ["--model=org/open", "--dataset=org/languages", "--dataset-config=de", "--dataset-split=dev"],
+            "has no split dev",
+        ),
         (["--model=org/open", "--offline"], "clusterq fetch org/open"),
     ],
 )
@@ -116,11 +129,16 @@ def test_fetch_takes_what_the_job_needs_and_then_it_passes_offline(hub, tmp_path
     fetched = clusterq_json("fetch", "org/open", "--cache=shared")
     assert hub.fetched == {"config.json", "model.safetensors", "tokenizer.json", *NEWS["files"]}
     assert fetched["model"].startswith(f"{tmp_path}/shared/hub/")
-    clusterq("fetch", "--dataset=org/texts", "--dataset-config=de", "--cache=shared")
-    assert {"de/train.jsonl", "en/train.jsonl"} & hub.fetched == {"de/train.jsonl"}
+    clusterq("fetch", "--dataset=org/languages", "--dataset-config=de", "--cache=shared")
+    assert {"de-1.jsonl", "en-1.jsonl"} & hub.fetched == {"de-1.jsonl"}
     hub.repos.clear()
-    for dataset in ("cnn_dailymail", "org/texts"):
-        assert "error" not in check("--model=org/open", f"--dataset={dataset}", "--cache=shared", "--offline")
+    offline = ("--model=org/open", "--cache=shared", "--offline")
+    assert "error" not in check(*offline, "--dataset=cnn_dailymail")
+    languages = ("submit", "--dry-run", *offline, "--dataset=org/languages")
+    assert f"--pin=datasets/org/languages@{COMMIT}" in clusterq(*languages, "--dataset-config=de").stdout
+    assert (
+        "org/languages --dataset-config en`" in clusterq(*languages, "--dataset-config=en", status=2).stderr
+    )
     assert "neither a path" in clusterq("fetch", "org/open", status=2).stderr
 
 

@@ -28,6 +28,7 @@ from clusterq_ptq.spec.data.draw import Draw, check_enough, draw
 from clusterq_ptq.spec.data.named import AUTO, BUILTIN, NEED_NO_DOWNLOAD, is_named
 from clusterq_ptq.spec.data.rows import RowCounts
 from clusterq_ptq.spec.errors import JobRefused, one_line
+from clusterq_ptq.spec.hub_faults import patiently
 from clusterq_ptq.spec.options import Options
 
 # Rows that differ can give equal samples, so there are this many for each sample, where the data has them.
@@ -74,13 +75,17 @@ def draw_rows(options: Options) -> Drawn:
 
 
 def _draw(options: Options, *, is_chat_model: bool = False, for_evaluation: bool = False) -> DrawnRows:
-    counts = RowCounts()
     resolved = replace(options, dataset=resolve_dataset(options.dataset, is_chat_model))
-    rows = read_rows(resolved, counts, for_evaluation=for_evaluation)
-    drawn = draw(rows, _ROWS_A_SAMPLE * (options.calib_size + MOST_HELD_OUT), options.seed)
     name = resolved.dataset if options.dataset == AUTO else options.dataset
-    check_enough(name, len(drawn.first), counts, options.calib_size)
-    return DrawnRows(name, drawn, counts)
+
+    def from_the_start() -> DrawnRows:
+        counts = RowCounts()
+        rows = read_rows(resolved, counts, for_evaluation=for_evaluation)
+        drawn = draw(rows, _ROWS_A_SAMPLE * (options.calib_size + MOST_HELD_OUT), options.seed)
+        check_enough(name, len(drawn.first), counts, options.calib_size)
+        return DrawnRows(name, drawn, counts)
+
+    return patiently(from_the_start)
 
 
 def _draw_for_evaluation(options: Options, *, is_chat_model: bool = False) -> DrawnRows:

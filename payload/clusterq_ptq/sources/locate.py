@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clusterq_ptq.spec.errors import JobError, JobRefused, one_line
+from clusterq_ptq.spec.hub_faults import busy_hub, patiently
 from clusterq_ptq.spec.options import QuantizeSettings
 from clusterq_ptq.spec.source.checks import check_description, check_source
 from clusterq_ptq.spec.source.contents import Contents
@@ -22,7 +23,6 @@ from clusterq_ptq.spec.source.parts import NotOnTheHub, SourceParts, find_parts,
 from clusterq_ptq.spec.source.side_files import LOADED_FILES
 
 _ANSWER_SECONDS = 60
-_BUSY_STATUSES = (429, 500, 502, 503, 504)
 
 
 class Located(NamedTuple):
@@ -39,7 +39,20 @@ def check_model(settings: QuantizeSettings) -> None:
 
 def locate(settings: QuantizeSettings) -> Located:
     """Download what this machine lacks, and check the source. Every part of the result is a folder."""
+    return patiently(lambda: _locate_or_blame_the_hub(settings))
+
+
+def _locate_or_blame_the_hub(settings: QuantizeSettings) -> Located:
     hub = _Hub()
+    try:
+        return _locate(settings, hub)
+    except MissingFiles:
+        for name, failure in hub.failures.items():
+            raise _not_supplied(name, failure) from failure
+        raise
+
+
+def _locate(settings: QuantizeSettings, hub: "_Hub") -> Located:
     parts = find_parts(settings, Path.cwd(), hub.open)
     # The weights may take hours to come, so what can refuse them comes first.
     if repositories := [part for part in parts.places if isinstance(part, HubRepository)]:
@@ -53,12 +66,7 @@ def locate(settings: QuantizeSettings) -> Located:
             wanted = {repository: [CONFIG] for repository in repositories}
         folders = {repository: hub.download(repository, names) for repository, names in wanted.items()}
         parts = parts.with_places(folders)
-    try:
-        return Located(parts, check_source(parts))
-    except MissingFiles:
-        for name, failure in hub.failures.items():
-            raise _not_supplied(name, failure) from failure
-        raise
+    return Located(parts, check_source(parts))
 
 
 def locate_again(settings: QuantizeSettings, parts: SourceParts) -> Located:
@@ -113,13 +121,8 @@ def download(name: str, wanted: list[str], revision: str | None, unwanted: list[
 def _not_supplied(name: str, error: Exception, revision: str | None = None) -> JobError:
     from huggingface_hub import errors
 
-    # A download wraps the hub's answer in a complaint about the cache.
-    for cause in (error, error.__cause__):
-        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in _BUSY_STATUSES:
-            return JobError(
-                f"The hub answered {cause.response.status_code} for {name}, so it is busy or down.",
-                f"Run the job again, log in for a higher limit, or first run `{fetch_command(name, revision)}`.",
-            )
+    if busy := busy_hub(error, name, fetch_command(name, revision)):
+        return busy
     is_unknown = isinstance(error, errors.RepositoryNotFoundError)
     refusal = NotOnTheHub if is_unknown and not isinstance(error, errors.GatedRepoError) else JobRefused
     return refusal(

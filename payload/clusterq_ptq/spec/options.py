@@ -53,7 +53,8 @@ class QuantizeSettings:
         str | None, Option("A hub model's branch, tag or commit. Default: the newest at submit.", "REVISION")
     ] = None
     pin: Annotated[
-        list[str], Option("The revision of an adapter, base or tokenizer on the hub.", "ID@REVISION")
+        list[str],
+        Option("The revision of an adapter, base, tokenizer or datasets/ID on the hub.", "ID@REVISION"),
     ] = field(default_factory=list)
     recipe: Annotated[
         str, Option("From `clusterq recipes`, or a YAML file.", "RECIPE", path=_RECIPE, is_pinned=True)

@@ -20,7 +20,7 @@ MODELOPT_REQUIREMENT = f"nvidia-modelopt{MODELOPT_RELEASES}"
 REQUIREMENTS = (
     "accelerate>=1.0",
     "compressed-tensors>=0.17",
-    "datasets>=3.0",
+    "datasets>=3.2",
     MODELOPT_REQUIREMENT,
     "transformers>=5.0,<5.24",
 )

@@ -128,7 +128,7 @@ installer=(
     --root=/cache/clusterq-packages
     '--image=nvcr.io#nvidia/pytorch:26.02-py3'
     --minimum-torch=2.10
-    -- 'accelerate>=1.0' 'compressed-tensors>=0.17' 'datasets>=3.0' 'nvidia-modelopt>=0.49,<0.50' 'transformers>=5.0,<5.24'
+    -- 'accelerate>=1.0' 'compressed-tensors>=0.17' 'datasets>=3.2' 'nvidia-modelopt>=0.49,<0.50' 'transformers>=5.0,<5.24'
 )
 CLUSTERQ_INSTALL=$(printf '%q ' "${installer[@]}")
 export CLUSTERQ_INSTALL

@@ -21,7 +21,9 @@ def fetch(
     tokenizer: Annotated[str | None, typer.Option(metavar="ID", help="A tokenizer for it.")] = None,
     pin: Annotated[
         list[str] | None,
-        typer.Option(metavar="ID@REVISION", help="The revision of an adapter, base or tokenizer."),
+        typer.Option(
+            metavar="ID@REVISION", help="The revision of an adapter, base, tokenizer or datasets/ID."
+        ),
     ] = None,
     dataset: Annotated[
         str | None, typer.Option(metavar="NAME", help="Default: the one that a job would use.")
@@ -43,10 +45,10 @@ def fetch(
 
     if not model and not dataset:
         raise BadInput("There is nothing to fetch.", "Name a model, or give --dataset.")
-    source = {"model": model, "revision": revision, "adapter": adapter, "tokenizer": tokenizer, "pin": pin}
+    source = {"model": model, "revision": revision, "adapter": adapter, "tokenizer": tokenizer}
     if not model and any(source.values()):
-        raise BadInput("--revision, --adapter, --tokenizer and --pin are for a model.", "Name it too.")
-    data = {"dataset": dataset, "dataset_config": dataset_config}
+        raise BadInput("--revision, --adapter and --tokenizer are for a model.", "Name it too.")
+    data = {"dataset": dataset, "dataset_config": dataset_config, "pin": pin}
     job, runtime = actions.job_to_fetch_for(load_profile(site), source | data, cache)
     fetched: dict[str, str] = {}
     its_tokenizer = None
@@ -64,7 +66,7 @@ def fetch(
             if part and str(path_of(part)) not in fetched.values():
                 fetched[role] = str(path_of(part))
     try:
-        if folder := actions.fetch_dataset(job.dataset, job.dataset_config, runtime, its_tokenizer):
+        if folder := actions.fetch_dataset(job, runtime, its_tokenizer):
             fetched["dataset"] = str(folder)
     except ClusterqError as error:
         if dataset:

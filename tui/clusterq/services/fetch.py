@@ -15,13 +15,13 @@ from clusterq.plan.storage import Values
 from clusterq.workloads.draft import make_draft
 from clusterq.workloads.quantize import hub
 from clusterq_ptq.spec.data.choice import has_chat_tokenizer, resolve_dataset
-from clusterq_ptq.spec.data.named import AUTO, NEED_NO_DOWNLOAD, named_datasets
+from clusterq_ptq.spec.data.hub import CARD, Card, matching, pinned_revision, repository_of
+from clusterq_ptq.spec.data.named import AUTO, NEED_NO_DOWNLOAD
 from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.source.checks import check_has_model
 from clusterq_ptq.spec.source.files import LocalFolder, ModelFiles
 from clusterq_ptq.spec.source.parts import SourceParts, find_parts
 
-_DATA_FILE = re.compile(r".+\.(parquet|jsonl|json|csv|tsv|txt|arrow)(\.gz|\.zst)?")
 # Calibration reads a few hundred rows, and some data sets have terabytes.
 _MOST_DATA_BYTES = 20 * 1024**3
 
@@ -62,10 +62,9 @@ def fetch_model(job: Quantize, runtime: Runtime) -> SourceParts:
     return parts.with_places(folders)
 
 
-def fetch_dataset(
-    dataset: str, config: str | None, runtime: Runtime, tokenizer: ModelFiles | None
-) -> Path | None:
+def fetch_dataset(job: Quantize, runtime: Runtime, tokenizer: ModelFiles | None) -> Path | None:
     """Download the data that a job would read for a model with this tokenizer."""
+    dataset = job.dataset
     if dataset in NEED_NO_DOWNLOAD:
         return None
     if dataset == AUTO:
@@ -74,23 +73,24 @@ def fetch_dataset(
         dataset = resolve_dataset(dataset, _is_chat_model(tokenizer))
     if is_local(dataset):
         return _already_here(dataset)
-    named = named_datasets().get(dataset)
-    repo = named["repo"] if named else dataset
-    sizes = hub.list_dataset_files(repo)
-    if named and not config:
-        return _download(repo, "dataset", named["files"], runtime)
-    names = [name for name in sizes if _DATA_FILE.fullmatch(name)]
-    if config:
-        # Most data sets keep each configuration in a folder of its name.
-        in_its_folder = [name for name in names if config in name.split("/")[:-1]]
-        names = in_its_folder or names
+    repo, revision = repository_of(dataset), pinned_revision(dataset, job.pin)
+    try:
+        info = hub.dataset_info(repo, revision, None, with_sizes=True)
+        card = Card.of(dataset, info.card_data)
+        # Without a config, the job may come with any.
+        configs = [job.dataset_config] if job.dataset_config or not card.configs else card.configs
+        patterns = {pattern for config in configs for pattern in card.patterns(config)}
+    except JobRefused as error:
+        raise BadInput(error.cause, error.fix) from error
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    names = matching(sizes, list(patterns))
     size = sum(sizes[name] for name in names)
     if size > _MOST_DATA_BYTES:
         raise BadInput(
             f"{dataset} has {format_bytes(size)} of data, far more than calibration needs.",
             "Narrow it with --dataset-config, or save a sample as a file and give that to the job.",
         )
-    return _download(repo, "dataset", [*names, "README.md"], runtime)
+    return _download(repo, "dataset", [*names, CARD], runtime, revision)
 
 
 def _is_chat_model(tokenizer: ModelFiles) -> bool:

@@ -52,6 +52,7 @@ def evaluation_fields(job: Any) -> dict[str, Any]:
 
 
 def with_evaluation_flags(advice: str) -> str:
+    advice = advice.replace("Give --dataset-", "Give --eval-dataset-")
     return advice.replace("--text-column", "--eval-text-column")
 
 

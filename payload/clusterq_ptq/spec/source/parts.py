@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from clusterq_ptq.spec.data.hub import PIN_PREFIX
 from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.paths import NEMO_SUFFIX, is_hub_id, model_is_path
 from clusterq_ptq.spec.source.adapter import ADAPTER_WEIGHTS, adapter_weights, check_adapter_config
@@ -154,7 +155,7 @@ def is_adapter(files: ModelFiles) -> bool:
 
 def split_pin(pin: str) -> tuple[str, str]:
     repository, _, revision = pin.partition("@")
-    if not (is_hub_id(repository) and revision):
+    if not (is_hub_id(repository.removeprefix(PIN_PREFIX)) and revision):
         raise JobRefused(f"--pin {pin} is not a hub id with a revision.", "Write it as OWNER/NAME@REVISION.")
     return repository, revision
 

@@ -13,13 +13,7 @@ from clusterq.base.units import MIB
 from clusterq.plan.model import Quantize
 from clusterq.plan.paths import is_local
 from clusterq.workloads.quantize.code_page import MOST_FILES
-from clusterq.workloads.quantize.model_facts import ModelFacts
-from clusterq_ptq.spec.data.choice import (
-    FOLLOW_THE_MODEL,
-    evaluation_fields,
-    resolve_dataset,
-    with_evaluation_flags,
-)
+from clusterq_ptq.spec.data.choice import evaluation_fields, with_evaluation_flags
 from clusterq_ptq.spec.data.draw import check_enough
 from clusterq_ptq.spec.data.local import local_files, read_file
 from clusterq_ptq.spec.data.named import check_name
@@ -44,14 +38,6 @@ def check_data(job: Quantize) -> list[Finding]:
         for found in _check_dataset(job.model_copy(update=evaluation_fields(job))):
             findings.append(replace(found, fix=with_evaluation_flags(found.fix)))
     return findings
-
-
-def datasets_read(job: Quantize, facts: ModelFacts | None) -> list[str]:
-    """Return the data sets that the job will read, less any that depends on a model that is not known."""
-    named = [name for name in (job.dataset, job.eval_dataset) if name]
-    if facts:
-        named = [resolve_dataset(name, facts.is_chat_model) for name in named]
-    return [name for name in dict.fromkeys(named) if name not in FOLLOW_THE_MODEL]
 
 
 def _check_dataset(job: Quantize) -> list[Finding]:

@@ -57,10 +57,6 @@ def is_commit(revision: str | None) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))
 
 
-def has_dataset(repo: str, runtime: Runtime) -> bool:
-    return any((hub_cache(runtime) / f"datasets--{repo.replace('/', '--')}").glob("snapshots/*/*"))
-
-
 def open_repository(name: str, revision: str | None, token: str | None) -> HubRepository:
     """Raise the payload's NotOnTheHub, HubRefused or HubUnreachable, the last within seconds."""
     from huggingface_hub import HfApi, errors, get_token
@@ -97,23 +93,26 @@ class _TimedRepository(HubRepository):
         return _within(HEADER_SECONDS, self.label, partial(super().headers, names))
 
 
-def check_dataset(dataset: str, token: str | None) -> None:
-    from huggingface_hub import HfApi, get_token
+def dataset_info(repo: str, revision: str | None, token: str | None, *, with_sizes: bool = False) -> Any:
+    """Return the answer of `HfApi.dataset_info`, for a data set whose files this user may read."""
+    from huggingface_hub import HfApi, errors
 
-    info = _within(
-        ANSWER_SECONDS, dataset, lambda: HfApi(token=token).dataset_info(dataset, timeout=ANSWER_SECONDS)
-    )
-    if info.gated and not (token or get_token()):
-        raise _gated(f"datasets/{dataset}", has_token=False)
+    def ask() -> Any:
+        api = HfApi(token=token)
+        try:
+            info = api.dataset_info(
+                repo, revision=revision, files_metadata=with_sizes, timeout=ANSWER_SECONDS
+            )
+            if info.gated:  # Anyone may list its files.
+                api.auth_check(repo, repo_type="dataset")
+        except errors.RevisionNotFoundError as error:
+            raise no_such_revision(repo, str(revision)) from error
+        except errors.GatedRepoError as error:
+            refusal = translate(error, f"datasets/{repo}")
+            raise JobRefused(refusal.cause, refusal.fix) from error
+        return info
 
-
-def list_dataset_files(repo: str) -> dict[str, int]:
-    """Return the size of each file, by its name."""
-    from huggingface_hub import HfApi
-
-    ask = HfApi().dataset_info
-    info = _within(HEADER_SECONDS, repo, lambda: ask(repo, files_metadata=True, timeout=ANSWER_SECONDS))
-    return {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    return _within(HEADER_SECONDS if with_sizes else ANSWER_SECONDS, repo, ask)
 
 
 def _within(seconds: float, repo: str, request: Callable[[], Result]) -> Result:

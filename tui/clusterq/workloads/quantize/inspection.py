@@ -6,14 +6,12 @@ from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding, errors_in
 from clusterq.base.units import format_bytes
 from clusterq.plan.draft import Draft
-from clusterq.plan.model import Runtime
-from clusterq.plan.paths import is_local
 from clusterq.workloads.base import Inspection
 from clusterq.workloads.quantize import data, hub, model_checks, options, source
+from clusterq.workloads.quantize.hub_data import HubData
 from clusterq.workloads.quantize.memory import ModelNeeds
 from clusterq.workloads.quantize.model_facts import read_facts
 from clusterq.workloads.quantize.repositories import Repositories
-from clusterq_ptq.spec.data.named import BUILTIN, NEED_NO_DOWNLOAD, named_datasets
 from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.source.parts import find_parts
 
@@ -48,23 +46,8 @@ def inspect_inputs(draft: Draft) -> Inspection:
         findings += source.check_source(job, facts)
         findings += model_checks.check_model(job, facts)
     findings += data.check_data(job)
-    for dataset in data.datasets_read(job, facts):
-        findings += _check_hub_dataset(dataset, runtime, token)
+    hub_data = HubData(job, runtime, token)
+    findings += hub_data.check(facts)
+    if pins:
+        pins["quantize.pin"] = [*parts.pins, *hub_data.pins]
     return Inspection(findings, needs, pins)
-
-
-def _check_hub_dataset(dataset: str, runtime: Runtime, token: str | None) -> list[Finding]:
-    repo = named_datasets().get(dataset, {}).get("repo", dataset)
-    if is_local(dataset) or dataset in NEED_NO_DOWNLOAD or hub.has_dataset(repo, runtime):
-        return []
-    if runtime.offline:
-        message = f"The job is offline, and the data set {dataset} is not in the cache."
-        return [Finding("dataset", "error", message, _FETCH.format(f"--dataset {dataset}"))]
-    try:
-        hub.check_dataset(repo, token)
-    except BadInput as error:
-        return [Finding("dataset", "error", error.cause, error.fix)]
-    except hub.HubUnreachable as error:
-        fix = f"If the nodes cannot download it either, give a file, or --dataset {BUILTIN}."
-        return [Finding("hub", "warning", f"{error.cause} The data set was not checked.", fix)]
-    return []

@@ -7,6 +7,7 @@ from clusterq.base.findings import Finding
 from clusterq.plan.model import Plan, Quantize
 from clusterq.plan.paths import with_link_targets
 from clusterq.workloads.quantize.model_facts import ModelFacts
+from clusterq_ptq.spec.data.hub import PIN_PREFIX
 from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.source.files import LocalFolder
 from clusterq_ptq.spec.source.parts import SourceParts, local_parts, split_pin
@@ -36,7 +37,8 @@ def describe_parts(job: Quantize, parts: SourceParts) -> Iterator[Finding]:
         yield Finding("source", "note", f"The tokenizer is taken from {parts.tokenizer.label}.")
     repositories = {part.label for part in parts.places}
     for pin in job.pin:
-        if split_pin(pin)[0] not in repositories:
+        # A resubmit with other data brings the pin of the data before.
+        if split_pin(pin)[0] not in repositories and not pin.startswith(PIN_PREFIX):
             yield Finding(
                 "source", "warning", f"--pin {pin} names nothing that the job reads.", "Check its id."
             )
