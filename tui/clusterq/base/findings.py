@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from clusterq.base.errors import ClusterqError
+
 Severity = Literal["error", "warning", "note"]
 
 
@@ -18,3 +20,8 @@ class Finding:
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
+
+
+def require_no_errors(findings: Iterable[Finding]) -> None:
+    if errors := errors_in(findings):
+        raise ClusterqError(errors[0].message, errors[0].fix)

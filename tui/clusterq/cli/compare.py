@@ -7,7 +7,7 @@ import typer
 from rich.text import Text
 
 from clusterq.base.errors import BadInput
-from clusterq.base.text import printable
+from clusterq.base.text import printable, some_of
 from clusterq.cli import completion
 from clusterq.cli.options import JsonFlag
 from clusterq.cli.output import out, print_json, print_table, say, state_text
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _PLOT_HEIGHT, _PLOT_WIDTH = 14, 120
 _PLOTTED_SETS = 4
 _CELL_LENGTH = 60
+_OTHER_METRICS_NAMED = 12
 
 
 def compare(
@@ -173,8 +174,7 @@ def _say_what_else(comparison: "Comparison", shown: list[str]) -> None:
     from clusterq.services.compare.settings import COMMIT
 
     if others := [name for name in comparison.metrics if name not in shown]:
-        more = f" and {len(others) - 12} more" if others[12:] else ""
-        say(f"--metric also shows {', '.join(others[:12])}{more}.")
+        say(f"--metric also shows {some_of(others, _OTHER_METRICS_NAMED)}.")
     if any(COMMIT in run.params for run in comparison.runs):
         say("Their code differs; --diff shows how.")
 

@@ -1,60 +1,28 @@
-"""Changing, adding or removing single arguments of a user's program, whose parser we do not know.
+"""Changing, adding or removing single arguments of a program. Each is found by its name, and keeps its own form."""
 
-An argument is `--lr 1e-4`, `--lr=1e-4`, `lr=1e-4` or a switch. It is found by its name, and keeps its own form.
-"""
-
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
-from pathlib import PurePath
 from typing import NamedTuple
 
 from clusterq.base.errors import BadInput, did_you_mean
 from clusterq.base.findings import Finding
+from clusterq.plan.command_line import (
+    ASSIGNMENT,
+    NUMBER,
+    SHELL_TOKEN,
+    Argument,
+    arguments_in,
+    in_form_of,
+    is_option,
+    name_of,
+    program_position,
+    shell_code_position,
+)
 from clusterq.plan.secrets import redact
 
 RULE = "argument"
-
-_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf", re.IGNORECASE)
-_OPTION = re.compile(r"--?[A-Za-z][\w.:/@+-]*(=.*)?", re.DOTALL)
-# Hydra puts + or ~ in front of a key.
-_ASSIGNMENT = re.compile(r"[+~]{0,2}[A-Za-z_][\w./@-]*=.*", re.DOTALL)
-# argparse takes any other word that begins with a dash for an option, -1e-4 too.
-_PLAIN_NEGATIVE = re.compile(r"-\d*\.?\d+")
-SHELL_TOKEN = re.compile(
-    r"""(?P<skipped>\\\n|\#.*)
-    | (?P<end>\d*[<>]|[;&|()\n])
-    | (?:'[^']*'|"(?:\\[\s\S]|[^"\\])*"|\$\([^()]*\)|\\.|[^\s;&|<>()\\])+""",
-    re.VERBOSE,
-)
-_SHELLS = ("sh", "bash", "zsh", "dash")
-_RUNNER = re.compile(r"python[\d.]*|(ba|z|da)?sh|uv|poetry|pixi|pdm|conda|(micro)?mamba")
-
-
-class Argument(NamedTuple):
-    # As it is written, such as --lr or +lr.
-    spelling: str
-    values: list[str]
-    # Whether an = joins the two.
-    is_joined: bool
-    # Where its first word stands in the command.
-    start: int = 0
-
-    @property
-    def name(self) -> str:
-        return _name(self.spelling)
-
-    @property
-    def is_option(self) -> bool:
-        return self.spelling.startswith("-")
-
-    @property
-    def words(self) -> list[str]:
-        if self.is_joined:
-            return [f"{self.spelling}={self.values[0]}"]
-        return [self.spelling, *self.values]
 
 
 class _Edit(NamedTuple):
@@ -77,16 +45,9 @@ class ArgumentChanges:
         return bool(self.typed or self.named or self.dropped)
 
 
-def are_arguments(words: Sequence[str]) -> bool:
-    """Tell arguments from a whole command, which begins with its program or with -m."""
-    if not words or words[0] == "-m":
-        return False
-    return _is_option(words[0]) or bool(_ASSIGNMENT.fullmatch(words[0]))
-
-
 def change_arguments(words: Sequence[str], changes: ArgumentChanges) -> tuple[list[str], list[Finding]]:
     """Return the command or arguments with the changes made, and a note on each. Raise BadInput if one cannot be."""
-    if script_at := _shell_script_in(words):
+    if script_at := shell_code_position(words):
         script, notes = change_in_shell(words[script_at], changes)
         return [*words[:script_at], script, *words[script_at + 1 :]], notes
     editor = _Editor(words)
@@ -122,9 +83,9 @@ class _Editor:
     notes: list[Finding] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._program_at = 0 if self.is_shell else _program_in(self.words)
+        self._program_at = 0 if self.is_shell else program_position(self.words)
         self._arguments = []
-        for argument in _arguments_in(self.words):
+        for argument in arguments_in(self.words):
             if argument.start < self._program_at and not argument.is_joined:
                 # The program is no value of the option before it, as in `python -u train.py`.
                 argument = argument._replace(values=argument.values[: self._program_at - argument.start - 1])
@@ -174,7 +135,7 @@ class _Editor:
                 words[0] = f"--{words[0]}"
             for argument in self._parse(words):
                 if takes_options and not argument.is_option and not self._named(argument.name):
-                    argument = _in_form_of(Argument(f"--{argument.spelling}", [], False), argument)
+                    argument = in_form_of(Argument(f"--{argument.spelling}", [], False), argument)
                 yield argument
 
     def _parse(self, words: Sequence[str]) -> list[Argument]:
@@ -183,10 +144,10 @@ class _Editor:
         for word in words:
             spelling, equals, value = word.partition("=")
             last = parsed[-1] if parsed and not parsed[-1].is_joined else None
-            is_assignment = bool(_ASSIGNMENT.fullmatch(word))
+            is_assignment = bool(ASSIGNMENT.fullmatch(word))
             # As in `--tag a=b`, unless the program has an argument a.
-            is_value = last and not last.values and _name(spelling) not in assigned
-            if _is_option(word) or (is_assignment and not is_value):
+            is_value = last and not last.values and name_of(spelling) not in assigned
+            if is_option(word) or (is_assignment and not is_value):
                 parsed.append(Argument(spelling, [value] if equals else [], bool(equals)))
             elif last:
                 last.values.append(word)
@@ -232,7 +193,7 @@ class _Editor:
                     "Give one.",
                 )
             # Of `--set a=1`, the assignment is a change by itself.
-            if not any(map(_ASSIGNMENT.fullmatch, found[0].values)):
+            if not any(map(ASSIGNMENT.fullmatch, found[0].values)):
                 self._tell(f"It has {first.spelling} already.")
             return []
         edits: list[_Edit] = []
@@ -242,7 +203,7 @@ class _Editor:
             # The new ones stand where the first stood, and the other repeats go.
             if self.is_shell or not edits:
                 for new in wanted:
-                    words += _in_form_of(old, new).words if new.values else new.words
+                    words += in_form_of(old, new).words if new.values else new.words
             edits.append(_Edit(old.start, old.start + len(old.words), words))
             if words == old.words:
                 self._tell(f"It has {self._shown(words)} already.")
@@ -257,7 +218,7 @@ class _Editor:
 
         Its first word is its value. So are further numbers, and further words if several new ones are given.
         """
-        numbers = list(takewhile(_NUMBER.fullmatch, old.values))
+        numbers = list(takewhile(NUMBER.fullmatch, old.values))
         own = old._replace(values=numbers or (old.values if new_count > 1 else old.values[:1]))
         if kept := old.values[len(own.values) :]:
             message = f"{self._shown(kept)} stays, since it may be no value of {old.spelling}."
@@ -278,7 +239,7 @@ class _Editor:
 
     def _drop(self, text: str) -> list[_Edit]:
         """Remove an argument by its name, or a word by itself. After `NAME=`, the words that follow stay."""
-        found = self._named(_name(text.removesuffix("=")))
+        found = self._named(name_of(text.removesuffix("=")))
         edits = []
         for old in found:
             is_switch = text.endswith("=") and not old.is_joined
@@ -291,7 +252,7 @@ class _Editor:
             names = ", ".join(dict.fromkeys(argument.spelling for argument in self._arguments))
             raise BadInput(
                 f"The job has no argument {self._shown([text])}.",
-                f"{self._hint(_name(text))}It has {names or 'none with a name'}.",
+                f"{self._hint(name_of(text))}It has {names or 'none with a name'}.",
             )
         for edit in edits:
             self._tell(f"Removed {self._shown(self.words[edit.start : edit.stop])}.")
@@ -311,66 +272,7 @@ class _Editor:
         return redact(" ".join(words) if self.is_shell else shlex.join(words))
 
 
-def _name(spelling: str) -> str:
-    return spelling.lstrip("-+~").replace("_", "-")
-
-
-def _is_option(word: str) -> bool:
-    return bool(_OPTION.fullmatch(word)) and not _NUMBER.fullmatch(word)
-
-
-def _arguments_in(words: Sequence[str]) -> Iterator[Argument]:
-    """Yield each option, with all the words that may be its values, and each assignment."""
-    for at, word in enumerate(words):
-        spelling, equals, value = word.partition("=")
-        if equals and (_is_option(word) or _ASSIGNMENT.fullmatch(word)):
-            yield Argument(spelling, [value], True, at)
-        elif _is_option(word):
-            values: list[str] = []
-            for later in words[at + 1 :]:
-                if later == "--" or _is_option(later) or (values and _ASSIGNMENT.fullmatch(later)):
-                    break
-                values.append(later)
-            yield Argument(word, values, False, at)
-
-
-def _in_form_of(old: Argument, new: Argument) -> Argument:
-    """Return the new values under the old spelling, joined as before wherever the program can read that."""
-    if len(new.values) > 1:
-        if not old.is_option:
-            raise BadInput(
-                f"{old.spelling}= takes one value, not {len(new.values)}.", "Quote it as one word."
-            )
-        return Argument(old.spelling, new.values, False)
-    looks_like_an_option = new.values[0].startswith("-") and not _PLAIN_NEGATIVE.fullmatch(new.values[0])
-    must_join = looks_like_an_option and old.spelling.startswith("--")
-    return Argument(old.spelling, new.values, old.is_joined or must_join)
-
-
 def _sets_another_key(found: list[Argument], wanted: list[Argument]) -> bool:
     """Tell whether it is one more of a repeating option such as `--set a=1`, and no replacement for the others."""
     firsts = [argument.values[0] if argument.values else "" for argument in (*found, *wanted)]
-    return all(not argument.is_joined for argument in found) and all(map(_ASSIGNMENT.fullmatch, firsts))
-
-
-def _program_in(words: Sequence[str]) -> int:
-    """Return where the script or module stands, after words such as `python -u` or `uv run --`."""
-    for at, word in enumerate(words):
-        before = words[at - 1] if at else ""
-        if before == "-m" and (at == 1 or "python" in words[at - 2]):
-            return at
-        # As in `train --config model.py`. In `uv run --frozen train.py`, it is the program all the same.
-        is_a_value = (
-            _is_option(before) and "=" not in before and not _RUNNER.fullmatch(PurePath(words[0]).name)
-        )
-        follows_python = at > 1 and "python" in words[at - 2]
-        if word.endswith((".py", ".sh")) and "=" not in word and (follows_python or not is_a_value):
-            return at
-    return 0
-
-
-def _shell_script_in(words: Sequence[str]) -> int | None:
-    """Return where the code of `bash -c CODE` stands, unless arguments follow it."""
-    if len(words) >= 3 and PurePath(words[0]).name in _SHELLS and re.fullmatch(r"-[a-z]*c", words[-2]):
-        return len(words) - 1
-    return None
+    return all(not argument.is_joined for argument in found) and all(map(ASSIGNMENT.fullmatch, firsts))

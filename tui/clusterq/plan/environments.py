@@ -113,6 +113,10 @@ def is_own(prefix: Path) -> bool:
     return prefix / "bin" == Path(sys.executable).parent
 
 
+def is_environment(folder: str | Path) -> bool:
+    return any(os.path.lexists(f"{folder}/{mark}") for mark in ("pyvenv.cfg", "conda-meta"))
+
+
 def conda_program() -> list[str] | None:
     """Return the command with which the job's script activates a conda environment, up to its name."""
     if conda := shutil.which(os.environ.get("CONDA_EXE") or "conda"):
@@ -131,8 +135,7 @@ def prefix_of(runtime: Runtime) -> Path | None:
         return Path(named) if is_local(named) else None
     if runtime.path and Path(runtime.path[0]).name == "bin":
         prefix = Path(runtime.path[0]).parent
-        is_environment = any(os.path.lexists(prefix / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-        if is_environment or is_own(prefix):
+        if is_environment(prefix) or is_own(prefix):
             return prefix
     return None
 

@@ -4,7 +4,6 @@ A job and its resubmits are attempts at one thing, and the first one's directory
 `chain.json` says what a run waits for. `relations.jsonl` leads the other way, so nothing has to search all runs.
 """
 
-import json
 import os
 from contextlib import suppress
 from dataclasses import asdict
@@ -12,7 +11,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from clusterq.base.errors import ClusterqError
-from clusterq.base.files import FORMAT, read_json, write_atomically, write_json
+from clusterq.base.files import read_json, write_atomically, write_json
+from clusterq.base.stored import append_record, appended_records, has_fields
 from clusterq.plan.links import Awaited, Links
 from clusterq.runs.group import attempts_of as attempts_of_group
 from clusterq.runs.group import find_group, group_folder
@@ -24,14 +24,15 @@ from clusterq_ptq.spec import run_files
 # What the other directory is to this one. A chain's first stage lists every `stage`, and each names it as `chain`.
 Kind = Literal["attempt", "origin", "follower", "stage", "chain"]
 
-_STORED: dict[str, type] = {
-    "after": list,
-    "inputs": dict,
-    "awaited": list,
+_STORED: dict[str, Any] = {
+    "after": list[dict[str, str]],
+    "inputs": dict[str, str],
+    "awaited": list[str],
     "export_of": str,
-    "forced": list,
+    "forced": list[str],
     "is_parked": bool,
 }
+_RELATION = {"kind": str, "run_dir": str, "name": str}
 
 
 class Relation(NamedTuple):
@@ -75,48 +76,27 @@ def join_chain(folder: Path, links: Links) -> None:
 
 def read_links(folder: Path) -> Links:
     """Return what a run waits for. A damaged record reads as none."""
-    with suppress(ClusterqError, KeyError, TypeError):
+    with suppress(ClusterqError, KeyError):
         stored = read_json(folder / run_files.CHAIN) or {}
-        values = {key: stored[key] for key in _STORED}
-        if all(isinstance(values[key], kind) for key, kind in _STORED.items()):
-            values["after"] = [Awaited(*(item[key] for key in Awaited._fields)) for item in values["after"]]
-            texts = [*values["awaited"], *values["forced"], *values["inputs"].values()]
-            for awaited in values["after"]:
-                texts += awaited
-            if all(isinstance(text, str) for text in texts):
-                return Links(**values)
+        if has_fields(stored, _STORED):
+            values = {key: stored[key] for key in _STORED}
+            values["after"] = [
+                Awaited(item["name"], item["origin"], item["tasks"]) for item in stored["after"]
+            ]
+            return Links(**values)
     return Links()
 
 
 def relate(folder: Path, kind: Kind, other: Path, name: str = "") -> None:
-    """Append a line, so that two submits at once never lose each other's."""
-    path = folder / run_files.RELATIONS
-    # The leading newline keeps it apart from a line that a full disk cut short.
-    line = "\n" + json.dumps({"format": FORMAT, "kind": kind, "run_dir": str(other), "name": name})
-    try:
-        with path.open("a") as file:
-            file.write(line)
-    except OSError as error:
-        fix = "Check its permissions, free space and quota."
-        raise ClusterqError(f"Cannot write {path}: {error.strerror}.", fix) from error
+    append_record(folder / run_files.RELATIONS, {"kind": kind, "run_dir": str(other), "name": name})
 
 
 def related(folder: Path, kind: Kind) -> list[Relation]:
     """Return the relations of one kind, less those that are damaged or whose directory is gone."""
-    try:
-        lines = (folder / run_files.RELATIONS).read_bytes().splitlines()
-    except OSError:
-        return []
     found = []
-    for line in lines:
-        with suppress(ValueError, KeyError, TypeError, RecursionError):
-            stored: dict[str, Any] = json.loads(line)
-            if (
-                stored["format"] == FORMAT
-                and stored["kind"] == kind
-                and os.path.isdir(Path(stored["run_dir"]))
-            ):
-                found.append(Relation(Path(stored["run_dir"]), str(stored["name"])))
+    for stored in appended_records(folder / run_files.RELATIONS, _RELATION):
+        if stored["kind"] == kind and os.path.isdir(stored["run_dir"]):
+            found.append(Relation(Path(stored["run_dir"]), stored["name"]))
     return list(dict.fromkeys(found))
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable, did_you_mean
+from clusterq.base.text import some_of
 from clusterq.runs.group import attempts_of, find_group
 from clusterq.runs.record import Run, is_run_folder
 from clusterq.runs.store import iter_runs
@@ -39,9 +40,7 @@ class Meaning(NamedTuple):
 
     def left_alone(self, typed: str) -> tuple[str, str]:
         """Return the warning about the namesakes, and its fix."""
-        ids = " ".join(self.namesakes[:_IDS_IN_A_WARNING])
-        if len(self.namesakes) > _IDS_IN_A_WARNING:
-            ids += f" and {len(self.namesakes) - _IDS_IN_A_WARNING} more"
+        ids = some_of(self.namesakes, _IDS_IN_A_WARNING, separator=" ")
         message = f"{typed} means the latest job of that name. Others of that name wait or run: {ids}."
         return message, "They were left alone; give their ids if you mean them."
 

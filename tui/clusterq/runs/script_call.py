@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from itertools import chain
 from pathlib import Path
 from typing import Self
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_json, write_json
+from clusterq.base.stored import has_fields
 from clusterq.plan.secrets import hide_credentials
 from clusterq_ptq.spec import run_files
 
@@ -35,14 +35,9 @@ class ScriptCall:
     @classmethod
     def load(cls, run_dir: Path) -> Self | None:
         """Return None where the file is missing or damaged."""
-        with suppress(ClusterqError, KeyError, TypeError):
+        with suppress(ClusterqError):
             stored = read_json(run_dir / run_files.SCRIPT_CALL) or {}
-            stored = {"variables": None} | stored
-            call = cls(*(stored[item.name] for item in fields(cls)))
-            lists = (call.options, call.arguments, call.variables or [])
-            has_lists = all(isinstance(words, list) for words in lists)
-            texts = [call.script, call.folder, *chain(*lists)]
-            has_switches = all(isinstance(value, bool | None) for value in (call.agent, call.freeze))
-            if has_lists and has_switches and all(isinstance(text, str) for text in texts):
-                return call
+            stored.setdefault("variables", None)
+            if has_fields(stored, cls.__annotations__):
+                return cls(*(stored[item.name] for item in fields(cls)))
         return None

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_json, write_json
+from clusterq.base.stored import has_fields
 from clusterq_ptq.spec import run_files
 
 # A process on another login node cannot be seen. It is taken for dead once it has written nothing for this long.
@@ -50,7 +51,7 @@ def read_mark(script: str) -> Mark | None:
     """Return the mark of the job with this script. A damaged one reads as none."""
     with suppress(ClusterqError):
         stored = read_json(_path(script)) or {}
-        if all(isinstance(stored.get(name), kind) for name, kind in Mark.__annotations__.items()):
+        if has_fields(stored, Mark.__annotations__):
             return Mark(*(stored[name] for name in Mark._fields))
     return None
 

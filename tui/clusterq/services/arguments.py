@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from clusterq.base.errors import BadInput
 from clusterq.base.findings import Finding
-from clusterq.plan.arguments import RULE, ArgumentChanges, are_arguments, change_arguments, change_in_shell
+from clusterq.plan.arguments import RULE, ArgumentChanges, change_arguments, change_in_shell
+from clusterq.plan.command_line import are_arguments
 from clusterq.plan.secrets import redact
 from clusterq.plan.storage import Values
 

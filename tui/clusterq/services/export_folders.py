@@ -8,11 +8,11 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 
 from clusterq.base.errors import ClusterqError, Interrupted, SlurmUnreachable
 from clusterq.base.findings import Finding
+from clusterq.base.numbered import take_folder, unused_folders
 from clusterq.plan.draft import Draft
 from clusterq.plan.storage import read_values
 from clusterq.preflight.files import check_shared
@@ -126,10 +126,8 @@ def _folder_to_reuse(draft: Draft, earlier: Run | None) -> Path | None:
 
 
 def _unused_folders(draft: Draft) -> Iterator[Path]:
-    plain = default_export_dir(draft.plan)
-    for number in count(1):
-        folder = plain if number == 1 else plain.with_name(f"{plain.name}-{number}")
-        if not os.path.lexists(folder) and not os.path.lexists(workspace_of(folder)):
+    for folder in unused_folders(default_export_dir(draft.plan)):
+        if not os.path.lexists(workspace_of(folder)):
             yield folder
 
 
@@ -149,16 +147,7 @@ def _folders_in_use(but_for: Run | None) -> dict[str, str]:
 
 
 def _make(folder: Path) -> bool:
-    try:
-        folder.mkdir()
-    except FileExistsError:
-        return False
-    except OSError as error:
-        raise ClusterqError(
-            f"Cannot make the export folder {folder}: {error.strerror}.",
-            "Choose another with --export-dir. Nothing was submitted.",
-        ) from error
-    return True
+    return take_folder(folder, "export folder", "Choose another with --export-dir. Nothing was submitted.")
 
 
 def _is_empty(folder: Path) -> bool:

@@ -25,8 +25,9 @@ def values_from_job(job: str, start: Values) -> Values:
     tracked = find_and_record(job)[0]
     if tracked.run and tracked.job.state != "COMPLETED" and not tracked.run.group:
         # One that was resubmitted stands for its latest attempt.
-        latest = attempts_at(origin_of(tracked.run))[1:][-1:]
-        tracked = find_and_record(str(latest[0].folder))[0] if latest else tracked
+        attempts = attempts_at(origin_of(tracked.run))
+        if len(attempts) > 1:
+            tracked = find_and_record(str(attempts[-1].folder))[0]
     run = tracked.run
     if run and run.workload == "quantize" and not tracked.job.has_ended:
         settings = _settings_of(run)

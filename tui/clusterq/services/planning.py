@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
-from clusterq.base.findings import Finding, errors_in
+from clusterq.base.errors import BadInput, SlurmUnreachable
+from clusterq.base.findings import Finding, errors_in, require_no_errors
 from clusterq.base.units import format_duration
 from clusterq.plan.defaults import Defaults
 from clusterq.plan.draft import Draft
@@ -243,16 +243,15 @@ class Planner:
         sbatch_options: Sequence[str] = (),
         replaces_earlier: bool = False,
     ) -> Run:
-        errors = errors_in(checked.findings)
-        if errors and not force:
-            raise ClusterqError(errors[0].message, errors[0].fix)
+        if not force:
+            require_no_errors(checked.findings)
         if checked.sweep:
             return submit_sweep(checked.sweep, self.snapshot, sbatch_options)[0]
         memory_bytes = checked.memory.total if checked.memory else None
         member = member_after(self.earlier, checked.draft.plan)
-        behind = (
-            jobs_ahead_of_rerun(self.earlier, replaces=replaces_earlier) if member and self.earlier else ()
-        )
+        behind: Sequence[str] = ()
+        if member and self.earlier:
+            behind = jobs_ahead_of_rerun(self.earlier, replaces=replaces_earlier)
         linked = relink(checked.draft, checked.findings)
         with own_folder(linked, self.earlier, replaces_earlier=replaces_earlier) as draft:
             return submit_draft(

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterq.base.errors import ClusterqError, SlurmUnreachable
-from clusterq.base.findings import Finding, errors_in
+from clusterq.base.errors import SlurmUnreachable
+from clusterq.base.findings import Finding, errors_in, require_no_errors
 from clusterq.plan.links import Links
 from clusterq.plan.merge import merge
 from clusterq.plan.model import Launch, Plan
@@ -186,9 +186,8 @@ def submit_checked(
     sbatch_options: Sequence[str] = (),
 ) -> Run:
     """Submit the script unchanged. Of the profile, only the place for runs and the two switches apply."""
-    errors = errors_in(checked.findings)
-    if errors and not force:
-        raise ClusterqError(errors[0].message, errors[0].fix)
+    if not force:
+        require_no_errors(checked.findings)
     usual = Launch.model_validate(merge(profile.plan_values).get("launch", {}))
     call = ScriptCall(
         script=str(checked.path.absolute()) if checked.path.name else "",

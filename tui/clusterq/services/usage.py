@@ -110,10 +110,8 @@ def _allocations(queued: list[Job], since: int, now: int) -> tuple[list[Allocati
     if not keeps_accounts():
         cause = "This cluster keeps no accounts"
     elif not accounts_for_gpus():
-        cause, accounted = (
-            "This cluster's accounting counts no GPUs",
-            list_history(user=current_user(), days=days),
-        )
+        cause = "This cluster's accounting counts no GPUs"
+        accounted = list_history(user=current_user(), days=days)
     else:
         try:
             return read_allocations(current_user(), since, now), ""

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from clusterq.plan.arguments import SHELL_TOKEN
+from clusterq.plan.command_line import SHELL_TOKEN
 from clusterq.plan.outputs import absolute, workdir_of
 from clusterq.plan.storage import Values
 from clusterq.plan.texts import readers_of

@@ -171,10 +171,9 @@ def write_copy(target: str, content: bytes, status: os.stat_result) -> None:
     """Write a private, read-only file. Its time is the original's, by which a job sees that the two are alike."""
     mode = 0o400 | (status.st_mode & 0o100)
     try:
-        with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb", buffering=0) as file:
-            written = 0
-            while written < len(content):
-                written += file.write(content[written:])
+        with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+            file.flush()
             os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
     except OSError as error:
         # A failed write does not name its file.

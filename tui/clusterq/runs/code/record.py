@@ -4,10 +4,10 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_origin
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import FORMAT, read_json
+from clusterq.base.stored import has_type
 from clusterq.runs.code.in_job.clusterq_frozen import index
 from clusterq_ptq.spec import run_files
 
@@ -89,15 +89,7 @@ def read_code(run_dir: Path) -> CodeRecord | None:
     values = {}
     for item in fields(CodeRecord):
         if item.name in stored:
-            if not _is_a(stored[item.name], item.type):
+            if not has_type(stored[item.name], item.type):
                 return None
             values[item.name] = stored[item.name]
     return CodeRecord(run_dir, **values)
-
-
-def _is_a(value: Any, kind: Any) -> bool:
-    if not isinstance(value, get_origin(kind) or kind):
-        return False
-    if isinstance(value, dict):
-        value = list(value.values())
-    return not isinstance(value, list) or all(isinstance(item, str) for item in value)

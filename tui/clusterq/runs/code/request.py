@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
-from clusterq.plan.environments import active_prefix, prefix_of
+from clusterq.plan.environments import active_prefix, is_environment, prefix_of
 from clusterq.plan.model import Plan
 from clusterq.plan.paths import is_local
 from clusterq.plan.program import with_interpreter
@@ -167,9 +167,8 @@ class CodeRequest:
                 self.spellings.append(os.path.dirname(path))
 
     def _add_file(self, path: str, option: str, workdir: str, *, is_run: bool) -> None:
-        is_in_environment = os.path.basename(os.path.dirname(path)) == "bin" and is_environment(
-            str(Path(path).parent.parent)
-        )
+        folder = Path(path).parent
+        is_in_environment = folder.name == "bin" and is_environment(folder.parent)
         if _INSTALLED.match(path) or is_in_environment:
             return
         # A file that is named as an output anywhere is one.
@@ -211,10 +210,6 @@ def environment_of(plan: Plan) -> Path | None:
                 if Path(line).name == runtime.conda:
                     return Path(line)
     return prefix_of(runtime) if runtime.is_chosen else active_prefix()
-
-
-def is_environment(folder: str) -> bool:
-    return os.path.exists(f"{folder}/pyvenv.cfg") or os.path.isdir(f"{folder}/conda-meta")
 
 
 def is_shell_script(path: str, text: str) -> bool:

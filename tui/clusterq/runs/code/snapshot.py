@@ -12,6 +12,7 @@ from pathlib import Path
 from clusterq.base.errors import BadInput
 from clusterq.base.files import write_atomically
 from clusterq.base.findings import Finding
+from clusterq.base.text import some_of
 from clusterq.plan.draft import Draft
 from clusterq.plan.model import Plan
 from clusterq.plan.script.frozen_code import is_frozen
@@ -261,8 +262,5 @@ def _left_out_notes(left_out: dict[str, str]) -> list[str]:
         by_reason[reason].append(path)
     notes = []
     for reason, paths in by_reason.items():
-        more = f" and {len(paths) - _NAMES_SHOWN:,} more" if len(paths) > _NAMES_SHOWN else ""
-        notes.append(
-            f"Left out of the copy, and read in place ({reason}): {', '.join(paths[:_NAMES_SHOWN])}{more}."
-        )
+        notes.append(f"Left out of the copy, and read in place ({reason}): {some_of(paths, _NAMES_SHOWN)}.")
     return notes

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
+from clusterq.plan.environments import is_environment
 from clusterq.runs.code import git, kinds
 from clusterq.runs.code.packages import editable_folders
-from clusterq.runs.code.request import CodeRequest, is_environment
+from clusterq.runs.code.request import CodeRequest
 from clusterq_ptq.spec import run_files
 
 # An untracked folder with more files than this is a data set, unless they are mostly code.
@@ -72,13 +73,11 @@ class _Finder:
 
     def add_folder(self, folder: str, *, has_modules: bool, is_library: bool = False) -> None:
         root = git.work_tree_of(folder)
-        if root and not any(
-            root == f"{tree.root}/{inner}".rstrip("/") for tree, inner in self._repositories()
-        ):
+        listed_roots = [f"{tree.root}/{inner}".rstrip("/") for tree, inner in self._repositories()]
+        if root and root not in listed_roots:
             self._add_work_tree(root, is_library)
-        is_listed = any(
-            tree.root == folder or self._lists_any_in(tree, folder) for tree, _ in self._repositories()
-        )
+        in_git = [tree for tree in self.trees.values() if tree.repositories]
+        is_listed = any(tree.root == folder or self._lists_any_in(tree, folder) for tree in in_git)
         if has_modules and not is_listed:
             self._add_modules(folder)
 

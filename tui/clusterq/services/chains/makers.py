@@ -25,8 +25,11 @@ RULE = "earlier-output"
 
 _MOST_FILES = 100_000
 _MOST_MAKERS = 200
+# Such as --model, --base_model, --model_name_or_path, or Hydra's model.pretrained_model_name_or_path.
 _MODEL_OPTION = re.compile(
-    r"[-+]*((base|pretrained|hf)[-_.])?model([-_.](name|id|path|dir|(pretrained_model_|model_)?name[-_]or[-_]path))?"
+    r"""[-+]* ((base|pretrained|hf)[-_.])? model
+    ([-_.] (name | id | path | dir | (pretrained_model_|model_)?name[-_]or[-_]path))?""",
+    re.VERBOSE,
 )
 _OUTPUT_OPTION = re.compile(
     r"out(put)?s?(dir)?(?![a-z])|save|ckpt|checkpoint|export|dest|^-o$", re.IGNORECASE
@@ -119,9 +122,10 @@ def with_ancestors(direct: Iterable[Maker], planned: Mapping[str, Maker]) -> lis
     seen = {maker.origin for maker in makers}
     for maker in islice(makers, _MOST_MAKERS):
         for origin in (awaited.origin for awaited in maker.links.after):
-            earlier = None if origin in seen else planned.get(origin) or maker_at(origin)
+            if origin in seen:
+                continue
             seen.add(origin)
-            if earlier:
+            if earlier := planned.get(origin) or maker_at(origin):
                 makers.append(earlier._replace(is_done=earlier.is_done or maker.is_done))
     return makers
 
@@ -150,7 +154,8 @@ def check_written(maker: Maker, path: str) -> Iterator[Finding]:
     # A quantization publishes its export whole, and only then succeeds.
     if not maker.run or maker.run.workload == "quantize":
         return
-    again = f"`clusterq resubmit {f'{maker.run.group} --all' if maker.run.group else maker.run.job_id}`"
+    what = f"{maker.run.group} --all" if maker.run.group else maker.run.job_id
+    again = f"`clusterq resubmit {what}`"
     # The first is by the login node's clock, and the second by the file server's.
     since = maker.run.created
     with suppress(OSError):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.findings import Finding
+from clusterq.base.text import some_of
 from clusterq.plan.links import Awaited
 from clusterq.runs.chain_links import (
     attempts_at,
@@ -143,16 +144,21 @@ def after_control(verb: str, jobs: list[TrackedJob]) -> list[Finding]:
     return [waiting] if waiting else []
 
 
+def _one_run_of_each(jobs: Iterable[TrackedJob]) -> list[Run]:
+    """Return the jobs' runs, with one for a whole sweep."""
+    return list(
+        {tracked.run.group or tracked.run.folder: tracked.run for tracked in jobs if tracked.run}.values()
+    )
+
+
 def renew_waits(jobs: Iterable[TrackedJob]) -> list[Finding]:
     """Tell Slurm anew what these jobs, and those right after them, wait for."""
     origins: dict[Path, None] = {}
-    for run in {
-        tracked.run.group or tracked.run.folder: tracked.run for tracked in jobs if tracked.run
-    }.values():
+    for run in _one_run_of_each(jobs):
         origins[origin_of(run)] = None
-        origins.update(
-            {Path(awaited.origin): None for awaited in read_links(run.folder).after if awaited.origin}
-        )
+        for awaited in read_links(run.folder).after:
+            if awaited.origin:
+                origins[Path(awaited.origin)] = None
     findings = []
     for origin in origins:
         findings += move_followers(origin, tell_of_started=False)
@@ -161,8 +167,7 @@ def renew_waits(jobs: Iterable[TrackedJob]) -> list[Finding]:
 
 def left_waiting(ended: Iterable[TrackedJob]) -> Finding | None:
     """Return a warning that names the jobs which cannot start until one of these is run again."""
-    runs = {tracked.run.group or tracked.run.folder: tracked.run for tracked in ended if tracked.run}
-    followed = [run for run in runs.values() if followers_of(origin_of(run))]
+    followed = [run for run in _one_run_of_each(ended) if followers_of(origin_of(run))]
     queue, waiting, first = Queue(), {}, None
     for run in followed:
         own, *later = _with_later([origin_of(run)]) or [as_awaited(run)]
@@ -176,12 +181,10 @@ def left_waiting(ended: Iterable[TrackedJob]) -> Finding | None:
                 first = first or queue.standing(own)
     if not first:
         return None
-    labels = list(waiting.values())
-    more = f" and {len(labels) - _MOST_NAMED} more" if labels[_MOST_NAMED:] else ""
     return Finding(
         RULE,
         "warning",
-        f"Still waiting for {first.label}: {', '.join(labels[:_MOST_NAMED])}{more}.",
+        f"Still waiting for {first.label}: {some_of(list(waiting.values()), _MOST_NAMED)}.",
         f"The chain goes on after `clusterq resubmit {first.job_id}`. "
         f"To give it up, run `clusterq cancel --chain {first.job_id}`.",
     )

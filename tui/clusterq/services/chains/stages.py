@@ -1,15 +1,14 @@
 """Checking a plan with stages as a whole, and submitting all of its jobs or none."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError
-from clusterq.base.findings import Finding, errors_in
+from clusterq.base.findings import Finding, require_no_errors
+from clusterq.base.numbered import take_folder, unused_folders
 from clusterq.plan.defaults import short_name
 from clusterq.plan.draft import Draft
 from clusterq.plan.links import Awaited
@@ -89,15 +88,18 @@ def check_chain(
                 stage, planner.check(own, thorough=True, needs_slurm=needs_slurm), plain_folder
             )
         except BadInput as error:
-            cause = error.cause.removeprefix("The plan")
-            raise BadInput(
-                f"Stage {stage.name}{cause if cause != error.cause else f': {cause}'}", error.fix
-            ) from None
+            raise BadInput(_of_stage(stage.name, error.cause), error.fix) from None
         item.checked.findings.extend(_check_own_output(item, checked))
         checked[stage.name], draft = item, item.checked.draft
         maker = Maker(stage.name, f"stage {stage.name}", item.values, draft.links, is_done=False)
         planner.planned[stage.name] = maker
     return CheckedChain(list(checked.values()))
+
+
+def _of_stage(name: str, cause: str) -> str:
+    if cause.startswith("The plan"):
+        return f"Stage {name}{cause.removeprefix('The plan')}"
+    return f"Stage {name}: {cause}"
 
 
 def _output_for(reader: Stage, earlier: CheckedStage) -> str:
@@ -123,14 +125,7 @@ def _with_default_output(values: Values, stage: Stage, planner: Planner, label: 
     if is_quantization and not is_sweep(values):
         # Its submit numbers and makes the folder, as for any quantization.
         return values | {"output_path": plain}, ""
-    return values | {"output_path": next(_unused_folders(plain))}, plain
-
-
-def _unused_folders(plain: str) -> Iterator[str]:
-    for number in count(1):
-        folder = plain if number == 1 else f"{plain}-{number}"
-        if not os.path.lexists(folder):
-            yield folder
+    return values | {"output_path": str(next(unused_folders(Path(plain))))}, plain
 
 
 def _check_own_output(item: CheckedStage, earlier: dict[str, CheckedStage]) -> Iterator[Finding]:
@@ -147,22 +142,19 @@ def _check_own_output(item: CheckedStage, earlier: dict[str, CheckedStage]) -> I
 
 def submit_chain(planner: Planner, chain: CheckedChain, *, force: bool = False) -> dict[str, Run]:
     """Return each stage's run, by its name."""
-    errors = errors_in(chain.findings)
-    if errors and not force:
-        raise ClusterqError(errors[0].message, errors[0].fix)
+    if not force:
+        require_no_errors(chain.findings)
     runs: dict[str, Run] = {}
     # The code is frozen once, for all the stages.
-    planner = planner.for_one_plan(
-        snapshot=Snapshot([draft for item in chain.stages for draft in _drafts_of(item.checked)])
-    )
+    drafts = [draft for item in chain.stages for draft in _drafts_of(item.checked)]
+    planner = planner.for_one_plan(snapshot=Snapshot(drafts))
     with all_or_none() as submits:
         for item in chain.stages:
             name = item.stage.name
             try:
                 checked = _with_own_folder(item, submits)
-                linked = _with_drafts(
-                    checked, partial(_after_runs, {key: as_awaited(runs[key]) for key in runs})
-                )
+                submitted = {stage: as_awaited(run) for stage, run in runs.items()}
+                linked = _with_drafts(checked, partial(_after_runs, submitted))
                 runs[name] = planner.submit(linked, force=force)
             except ClusterqError as error:
                 raise type(error)(f"Stage {name}: {error.cause}", error.fix) from error
@@ -180,9 +172,8 @@ def _with_drafts(checked: Checked, change: Callable[[Draft], Draft]) -> Checked:
     """Change the stage's draft, and that of each run if the stage is a sweep."""
     sweep = checked.sweep
     if sweep:
-        sweep = replace(
-            sweep, runs=[run._replace(checked=_with_drafts(run.checked, change)) for run in sweep.runs]
-        )
+        runs = [run._replace(checked=_with_drafts(run.checked, change)) for run in sweep.runs]
+        sweep = replace(sweep, runs=runs)
     return replace(checked, draft=change(checked.draft), sweep=sweep)
 
 
@@ -190,7 +181,7 @@ def _with_own_folder(item: CheckedStage, submits: Submits) -> Checked:
     """Take the default folder by making it, which only one of several submits can do."""
     if not item.plain_folder:
         return item.checked
-    for folder in _unused_folders(item.plain_folder):
+    for folder in map(str, unused_folders(Path(item.plain_folder))):
         if _make(folder, submits):
             break
 
@@ -203,21 +194,16 @@ def _with_own_folder(item: CheckedStage, submits: Submits) -> Checked:
 
     checked = _with_drafts(item.checked, move)
     if checked.sweep and checked.sweep.values:
-        checked = replace(
-            checked, sweep=replace(checked.sweep, values=moved(checked.sweep.values, item.output, folder))
-        )
+        sweep = replace(checked.sweep, values=moved(checked.sweep.values, item.output, folder))
+        checked = replace(checked, sweep=sweep)
     return checked
 
 
 def _make(folder: str, submits: Submits) -> bool:
-    try:
-        Path(folder).mkdir()
-    except FileExistsError:
-        return False
-    except OSError as error:
-        raise ClusterqError(f"Cannot make {folder}: {error.strerror}.", "Give it an output_path.") from error
-    submits.undo.append(Path(folder).rmdir)
-    return True
+    is_made = take_folder(Path(folder), "output folder", "Give it an output_path.")
+    if is_made:
+        submits.undo.append(Path(folder).rmdir)
+    return is_made
 
 
 def _after_runs(submitted: dict[str, Awaited], draft: Draft) -> Draft:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from clusterq.base.text import some_of
 from clusterq.logs.reader import read_head
 from clusterq.plan.secrets import redact
 from clusterq.runs.code import kinds
@@ -65,9 +66,8 @@ def code_change(old: TrackedJob, new: TrackedJob) -> CodeChange:
     if patch == "" and not script_patch:
         summary.append("Their code is the same.")
     if outputs:
-        more = f" and {len(outputs) - _NAMED_OUTPUTS} more" if outputs[_NAMED_OUTPUTS:] else ""
         summary.append(
-            f"Logs, results and data that differ are left out: {', '.join(outputs[:_NAMED_OUTPUTS])}{more}."
+            f"Logs, results and data that differ are left out: {some_of(outputs, _NAMED_OUTPUTS)}."
         )
     if before and after:
         summary += _package_changes(before, after)
@@ -111,10 +111,10 @@ def _script_patch(old: TrackedJob, new: TrackedJob, patch: str) -> str:
 
 def _package_changes(before: CodeRecord, after: CodeRecord) -> list[str]:
     old, new = packages_of(before).versions, packages_of(after).versions
+    if not old or not new:
+        return []
     changes = []
-    for name in sorted(old.keys() | new.keys()) if old and new else ():
+    for name in sorted(old.keys() | new.keys()):
         if old.get(name) != new.get(name):
             changes.append(f"{name} {old.get(name, 'absent')} → {new.get(name, 'absent')}")
-    if len(changes) > _NAMED_PACKAGES:
-        changes[_NAMED_PACKAGES:] = [f"and {len(changes) - _NAMED_PACKAGES} more"]
-    return [redact(f"Packages: {', '.join(changes)}.")] if changes else []
+    return [redact(f"Packages: {some_of(changes, _NAMED_PACKAGES)}.")] if changes else []

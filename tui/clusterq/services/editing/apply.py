@@ -140,11 +140,9 @@ def _differing(update: Update) -> set[str]:
     before, names = update.target.record, set()
     for record in _read_back(update):
         if record.state == before.state or not _not_taken(update, record):
-            names |= {
-                name
-                for name in update.wanted
-                if not is_same(name, record.request.get(name), before.request.get(name))
-            }
+            for name in update.wanted:
+                if not is_same(name, record.request.get(name), before.request.get(name)):
+                    names.add(name)
     return names
 
 
@@ -178,9 +176,6 @@ def _record(edit: Edit, update: Update, records: list[JobRecord]) -> list[Findin
             own_tasks = number_ranges(tasks) if run.array else ""
             record_with_counts(run, Amendment("edit", update.changes, update.defaulted, own_tasks, taken))
     except ClusterqError as error:
-        notes.append(
-            Finding(
-                "not-recorded", "warning", f"A resubmit may not know of this change. {error.cause}", error.fix
-            )
-        )
+        message = f"A resubmit may not know of this change. {error.cause}"
+        notes.append(Finding("not-recorded", "warning", message, error.fix))
     return notes

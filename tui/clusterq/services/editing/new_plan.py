@@ -81,34 +81,48 @@ def new_plan(target: Target, asked: Changes, planner: Planner) -> NewPlan:
     asked = _with_own_shape(asked, target.record.request)
     # A draft's defaults keep within the account's limits only once those have been read.
     cluster, _ = planner.connect(), planner.account_limits
-    before, needs, following = planner.draft(values), None, []
-    if reshapes := bool(asked.keys() - _STANDS_ALONE):
-        following = [key for key in _FOLLOWERS if key in defaulted and key not in asked]
-        _, needs, _ = workload_of(before.plan).inspect(before)
+    before, needs = planner.draft(values), None
+    if asked.keys() <= _STANDS_ALONE:
+        after = planner.draft(merge(values, nest(asked)))
+    else:
+        needs = workload_of(before.plan).inspect(before).needs
         needs = needs.at_site(cluster, planner.profile.gpu_memory_gib) if needs else None
-    values = merge(without(values, following), nest(asked))
-    after = planner.draft(values, needs)
-    may_move = "resources.partition" in defaulted and "resources.partition" not in asked
-    if reshapes and may_move and not suitable_nodes(cluster, after.plan.resources):
-        after = planner.draft(without(values, ["resources.partition"]), needs)
+        after = _reshaped(values, asked, set(defaulted) - asked.keys(), planner, needs)
     # Slurm cannot take a value back, so one that would have no default stays.
-    unset = {key: value for key, value in _resources(before).items() if _resources(after)[key] == ""}
-    after = with_values(after, {key: unset[key] for key in _FOLLOWERS if key in unset})
+    old, drafted = _resources(before), _resources(after)
+    after = with_values(after, {key: old[key] for key in _FOLLOWERS if drafted[key] == ""})
     if not after.plan.resources.partition and (default := cluster.partitions_named(None)):
         after = with_values(after, {"resources.partition": default[0].name})
 
-    old, new = _resources(before), _resources(after)
-    changes = {key: value for key, value in new.items() if key in asked or value != old[key]}
+    changes = {key: value for key, value in _resources(after).items() if key in asked or value != old[key]}
     changes.pop("resources.gpus", None)
+    implied = [key for key in changes if key not in asked and key in (*_FOLLOWERS, "resources.partition")]
+    return NewPlan(
+        before, after, changes, implied, _wanted(changes, after.plan, target.record.request), needs
+    )
+
+
+def _reshaped(
+    values: Values, asked: Changes, free_keys: set[str], planner: Planner, needs: MemoryNeeds | None
+) -> Draft:
+    """Draft the job in its new shape. `free_keys` are those that the user has never chosen."""
+    values = merge(without(values, [key for key in _FOLLOWERS if key in free_keys]), nest(asked))
+    draft = planner.draft(values, needs)
+    if "resources.partition" in free_keys and not suitable_nodes(planner.connect(), draft.plan.resources):
+        return planner.draft(without(values, ["resources.partition"]), needs)
+    return draft
+
+
+def _wanted(changes: Changes, plan: Plan, present: Request) -> Request:
+    """Return what Slurm has to be told for these changes of the plan."""
     names = {key.removeprefix("resources.") for key in changes}
     if names & _GPU_KEYS:
         names |= {*_GPU_KEYS, "ntasks_per_node"}
     wanted = {}
-    for name, value in _request_of(after.plan).items():
-        if name in names and not is_same(name, value, target.record.request.get(name)):
+    for name, value in _request_of(plan).items():
+        if name in names and not is_same(name, value, present.get(name)):
             wanted[name] = value
-    implied = [key for key in changes if key not in asked and key in (*_FOLLOWERS, "resources.partition")]
-    return NewPlan(before, after, changes, implied, wanted, needs)
+    return wanted
 
 
 def _with_own_shape(asked: Changes, request: Request) -> Changes:

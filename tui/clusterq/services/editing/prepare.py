@@ -10,6 +10,7 @@ from clusterq.base.units import counted, format_duration, parse_duration
 from clusterq.plan.editable import EDITABLE
 from clusterq.plan.flag_words import flag_words
 from clusterq.plan.links import Links
+from clusterq.plan.merge import flatten
 from clusterq.plan.storage import Values
 from clusterq.runs.amendments import Changes
 from clusterq.runs.lookup import require_known_state
@@ -68,10 +69,9 @@ class Edit:
         """Return each name that changes, with its old and its new value."""
         words = []
         for name in self.changed:
-            olds = [
-                update.target.record.request.get(name) for update in self.updates if name in update.wanted
-            ]
-            news = [update.wanted[name] for update in self.updates if name in update.wanted]
+            updates = [update for update in self.updates if name in update.wanted]
+            olds = [update.target.record.request.get(name) for update in updates]
+            news = [update.wanted[name] for update in updates]
             words.append((name, f"{_listed(olds)} → {_listed(news)}"))
         return words
 
@@ -82,10 +82,7 @@ def _listed(values: list[object]) -> str:
 
 def as_changes(values: Values) -> Changes:
     """Return a partial plan by dotted keys, or raise BadInput if it has one that cannot be changed in place."""
-    asked: Changes = {}
-    for table, content in values.items():
-        inner = content if isinstance(content, dict) else {"": content}
-        asked |= {f"{table}.{key}".rstrip("."): value for key, value in inner.items()}
+    asked = flatten(values)
     # Slurm keeps GPUs for each node in one way, however they were asked for.
     asked.pop("resources.gpu_request", None)
     if others := [key for key in asked if key not in EDITABLE]:

@@ -120,7 +120,9 @@ def _array(parts: list[TrackedJob], record: JobRecord, known: Request) -> str:
     if tasks and may_be_forgotten and tasks <= task_numbers(written):
         return written
     throttle = record.fields.get("ArrayTaskThrottle", "0")
-    return number_ranges(tasks) + (f"%{throttle}" if throttle != "0" else "") if tasks else ""
+    if tasks and throttle != "0":
+        return f"{number_ranges(tasks)}%{throttle}"
+    return number_ranges(tasks)
 
 
 def _is_same(name: str, recorded: str, written: str, job: Job) -> bool:
@@ -133,14 +135,12 @@ def _is_same(name: str, recorded: str, written: str, job: Job) -> bool:
     if name in ("exclude", "nodelist"):
         return set(expand_nodelist(recorded)) == set(expand_nodelist(written))
     if name in ("output", "error"):
-        return ("%" in written.replace("%j", "") and "%" not in recorded) or recorded == str(
-            Path(job.workdir, written)
-        )
+        # Some releases show the name with the pattern filled in.
+        is_expanded = "%" in written.replace("%j", "") and "%" not in recorded
+        return is_expanded or recorded == str(Path(job.workdir, written))
     if name == "array":
-        return (
-            task_numbers(recorded) == task_numbers(written)
-            and recorded.partition("%")[2] == written.partition("%")[2]
-        )
+        has_same_throttle = recorded.partition("%")[2] == written.partition("%")[2]
+        return has_same_throttle and task_numbers(recorded) == task_numbers(written)
     if name == "partition":
         return set(recorded.split(",")) <= set(written.split(","))
     if name == "nodes" and "-" in written:

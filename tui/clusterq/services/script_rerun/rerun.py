@@ -45,7 +45,8 @@ from clusterq_ptq.spec import run_files
 
 # They concern only what sbatch itself printed, and when it returned.
 _OF_THE_CALL = ("parsable", "quiet", "verbose", "wait", "test-only")
-_MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
+# One option of a set replaces all the others.
+_RIVALS = ({"mem", "mem-per-cpu", "mem-per-gpu"}, {"requeue", "no-requeue"})
 _TAKEN_FROM_ENVIRONMENT = re.compile(rb"^\s*(?:export\s+)?(\w+)=\$\1$", re.MULTILINE)
 
 
@@ -134,25 +135,33 @@ class ScriptRerun:
         if "command" in flags:
             call = replace(call, arguments=list(flags["command"]))
         call = replace(call, agent=launch.get("agent", call.agent), freeze=launch.get("freeze", call.freeze))
-        of_sbatch = {key: value for key, value in flags.items() if key not in ("command", "launch", "after")}
-        of_sbatch["launch"] = {key: value for key, value in launch.items() if key not in ("agent", "freeze")}
+        return replace(
+            self,
+            call=replace(call, options=_words(self._options_under(flags))),
+            arguments="exact" if "command" in flags else self.arguments,
+            after=as_references(flags.get("after", self.after)),
+        )
+
+    def _options_under(self, flags: Values) -> list[SlurmOption]:
+        """Return the earlier options that these flags leave standing, and then those that they stand for."""
+        launch = {
+            key: value for key, value in flags.get("launch", {}).items() if key not in ("agent", "freeze")
+        }
         if launch.get("workdir"):
-            of_sbatch["launch"]["workdir"] = str(Path(launch["workdir"]).absolute())
+            launch["workdir"] = str(Path(launch["workdir"]).absolute())
+        of_sbatch = {key: value for key, value in flags.items() if key not in ("command", "after")}
+        of_sbatch["launch"] = launch
         if flags.get("resources", {}).get("gpus"):
             of_sbatch = with_shape(of_sbatch, self.request, read_cluster)
         new = overrides.from_flags(overrides.in_scripts_words(of_sbatch, self.request))
         replaced = {option.name for option in new}
-        if replaced & set(_MEMORY):
-            replaced.update(_MEMORY)
-        if replaced & {"requeue", "no-requeue"}:
-            replaced.update(["requeue", "no-requeue"])
-        options = [option for option in _parse(call.options) if option.name not in replaced]
+        for rivals in _RIVALS:
+            if replaced & rivals:
+                replaced |= rivals
+        kept = [option for option in _parse(self.call.options) if option.name not in replaced]
         # An empty value clears an option, and need only be said where a directive sets it.
         written = Script(self.source).request
-        options += [option for option in new if option.value != "" or option.name in written]
-        arguments = "exact" if "command" in flags else self.arguments
-        call, after = replace(call, options=_words(options)), as_references(flags.get("after", self.after))
-        return replace(self, call=call, arguments=arguments, after=after)
+        return kept + [option for option in new if option.value != "" or option.name in written]
 
     def with_typed_options(self, words: list[str]) -> "ScriptRerun":
         """Return it with these options, as they would be typed after sbatch, in place of its own."""
@@ -176,11 +185,9 @@ class ScriptRerun:
         restates_them = self.arguments == "unquoted" and " ".join(typed) == " ".join(self.call.arguments)
         if typed and (self.arguments == "lost" or restates_them):
             rerun, changes = self.with_flags({"command": typed}), replace(changes, typed=())
-        old = (
-            with_quotes_of(typed, rerun.call.arguments)
-            if rerun.arguments == "unquoted"
-            else rerun.call.arguments
-        )
+        old = rerun.call.arguments
+        if rerun.arguments == "unquoted":
+            old = with_quotes_of(typed, old)
         words, notes = change_arguments(["script.sh", *old], changes)
         if not old and not most_arguments(self.source.raw):
             message = f"{self._file_name} seems to read no arguments, so this would change nothing."

@@ -185,10 +185,11 @@ def _merged(runs: list[CheckedRun]) -> Iterator[Finding]:
         if len(params) == len(runs):
             yield finding
             continue
-        common = {
-            name: value for name, value in params[0].items() if all(own[name] == value for own in params)
-        }
-        which = (
-            params_in_words(common) if common else f"{params_in_words(params[0])} and {len(params) - 1} more"
-        )
-        yield replace(finding, message=f"With {which}: {finding.message}")
+        yield replace(finding, message=f"With {_in_common(params)}: {finding.message}")
+
+
+def _in_common(runs: list[dict[str, str]]) -> str:
+    """Name the parameters that these runs share or, if they share none, the first of them."""
+    first, *others = runs
+    common = {name: value for name, value in first.items() if all(own[name] == value for own in others)}
+    return params_in_words(common) if common else f"{params_in_words(first)} and {len(others)} more"
