@@ -4,8 +4,8 @@ import torch
 
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
-INT8_MAX = 127.0
-_E4M3_SMALLEST = 2.0**-9
+_INT8_MAX = 127.0
+E4M3_SMALLEST = 2.0**-9
 _FLOAT32_EXPONENT_BITS = 0x7F800000
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
@@ -51,7 +51,7 @@ def dynamic_round_trip(
     values: torch.Tensor, *, is_float: bool, group_size: int | None = None
 ) -> torch.Tensor:
     """Round to FP8 or INT8, with a scale for each token or group that is taken from its own maximum."""
-    largest, round_element = (E4M3_MAX, round_e4m3) if is_float else (INT8_MAX, round_int8)
+    largest, round_element = (E4M3_MAX, round_e4m3) if is_float else (_INT8_MAX, round_int8)
     groups = _blocks(values, group_size or values.shape[-1])
     scale = (groups.abs().amax(-1, keepdim=True) / largest).clamp(min=torch.finfo(torch.float32).tiny)
     return _unblock(round_element(groups / scale) * scale, values)
@@ -76,7 +76,7 @@ def nvfp4_blocks_round_trip(
 
 
 def nvfp4_block_scales(maxima: torch.Tensor, tensor_scale: torch.Tensor) -> torch.Tensor:
-    return round_e4m3((maxima / (E2M1_MAX * tensor_scale)).clamp(min=_E4M3_SMALLEST))
+    return round_e4m3((maxima / (E2M1_MAX * tensor_scale)).clamp(min=E4M3_SMALLEST))
 
 
 def mx_round_trip(values: torch.Tensor, element_bits: int, block_size: int = 32) -> torch.Tensor:

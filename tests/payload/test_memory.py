@@ -85,6 +85,20 @@ def test_decoding_a_layer_of_experts_takes_little_more_than_the_layer(job, model
     assert 1 <= (peak_bytes(lambda: exported.read(0)) - mapped) / skeleton.largest_layer_bytes < 1.2
 
 
+def test_reading_some_rows_for_the_solver_copies_only_those():
+    from modelopt.torch.quantization.config import QuantizerAttributeConfig
+    from modelopt.torch.quantization.nn import TensorQuantizer
+
+    from clusterq_ptq.algorithms.solver.weights import Projection, Weights
+
+    quantizer = TensorQuantizer(QuantizerAttributeConfig(num_bits=8, axis=0))
+    gate, up = torch.randn(2, 512, 64)
+    weights = Weights([Projection([weight], [quantizer], None, None, False) for weight in (gate, up)])
+    rows = slice(508, 520)
+    assert torch.equal(weights.read([0], rows).values[0].T, torch.cat([gate, up])[rows])
+    assert peak_bytes(lambda: weights.read([0], rows)) < gate.nbytes / 4
+
+
 def test_the_sharded_loader_hands_out_one_layer_at_a_time():
     from clusterq_ptq.pipelines import whole_model
 

@@ -22,8 +22,9 @@ from clusterq_ptq.algorithms.inputs import Inputs
 from clusterq_ptq.algorithms.mse import ERRORS_AT_ONCE, Mse, round_with_best_scales
 from clusterq_ptq.algorithms.solver.experts import Experts
 from clusterq_ptq.algorithms.solver.stages import has_weights_to_fit, trace_stages
-from clusterq_ptq.algorithms.solver.weights import Columns, Projection, Weights, first_stage
+from clusterq_ptq.algorithms.solver.weights import Columns, Projection, Weights
 from clusterq_ptq.modelopt_private.calibrating import needs_activations
+from clusterq_ptq.modelopt_private.formats import first_stage
 from clusterq_ptq.recipe import Recipe
 from clusterq_ptq.runtime.collectives import sum_across_ranks
 from clusterq_ptq.runtime.ranks import Ranks
@@ -35,7 +36,7 @@ _POWERS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
 _WIDEST_SCALE = 16
 # A power is judged on a sample of each weight's rows, with a coarse search for their scales.
 _SAMPLED_ROWS, _CANDIDATES = 256, 3
-# The variance that rounding adds to an input: for INT8, over the square of the loudest channel, whose peaks are
+# The variance that rounding adds to an input: for INT8, over the square of the largest channel, whose peaks are
 # about three times its root mean square; for NVFP4, over the mean square of the channel's group.
 _INT8_NOISE, _NVFP4_NOISE = (3 / 127) ** 2 / 12, 0.009
 
@@ -60,10 +61,9 @@ class Awq(Mse):
         self.fold_scales(inputs, hands_on=True)
         # The folds have changed what the quantizers of inputs and of the KV cache are given.
         if needs_activations(self.module):
-            with self.observe(0):
+            with self.observe():
                 for feed in inputs.feeds:
                     feed.run()
-            self.reduce(0)
 
     def fold_scales(self, inputs: Inputs, *, hands_on: bool) -> None:
         """Take the first three steps, which round nothing. This is a collective."""
@@ -86,8 +86,7 @@ class Awq(Mse):
     def _measure(self, inputs: Inputs, hands_on: bool) -> dict[int, _Reader]:
         """Return the projections whose scales can be chosen, by the address of their first weight."""
         trace = trace_stages(self.module, inputs.probe, self.recipe.allows_negative_scales)
-        for name, count in trace.unknown_experts.items():
-            self.fallback_experts[self.prefix + name] = list(range(count))
+        self.fallback_experts |= trace.plainly_rounded(self.prefix)
 
         readers = {}
         for measured in measure_importance(trace.stages, inputs, self.ranks, self.prefix, hands_on=hands_on):
@@ -104,19 +103,19 @@ class Awq(Mse):
 
     def _best_scales(self, fold: Fold, readers: list[_Reader]) -> torch.Tensor:
         """Return the fold's scales, as [count, channels]. This is a collective."""
-        loudness = _log_loudness(fold, readers)
-        powers = torch.tensor(_POWERS, device=loudness.device)
-        losses = loudness.new_zeros(len(_POWERS), fold.count)
+        log_rms = _centred_log_rms(fold, readers)
+        powers = torch.tensor(_POWERS, device=log_rms.device)
+        losses = log_rms.new_zeros(len(_POWERS), fold.count)
+        own = self.ranks.share(range(len(_POWERS)))
+        candidates = [_scales(log_rms, powers[number]) for number in own]
         for reader in readers:
-            own = self.ranks.share(range(len(_POWERS)))
-            by_expert = _losses(reader, [_scales(loudness, powers[number]) for number in own])
-            for number, loss in zip(own, by_expert, strict=True):
+            for number, loss in zip(own, _losses(reader, candidates), strict=True):
                 losses[number] += loss if fold.count > 1 else loss.sum()
         sum_across_ranks(self.ranks, [losses])
-        return _scales(loudness, powers[losses.argmin(0)].unsqueeze(1))
+        return _scales(log_rms, powers[losses.argmin(0)].unsqueeze(1))
 
 
-def _log_loudness(fold: Fold, readers: list[_Reader]) -> torch.Tensor:
+def _centred_log_rms(fold: Fold, readers: list[_Reader]) -> torch.Tensor:
     """Return the logarithm of each channel's root mean square, around zero, as [count, channels]."""
     if fold.count > 1:
         squares = readers[0].importance
@@ -125,12 +124,12 @@ def _log_loudness(fold: Fold, readers: list[_Reader]) -> torch.Tensor:
     # The query heads that share a value head have to share its scales.
     sources, source_of_channel = fold.sources.unique(return_inverse=True)
     by_source = squares[:, fold.sources.argsort(stable=True)].unflatten(1, (len(sources), -1))
-    loudness = by_source.mean(2)[:, source_of_channel].log() / 2
-    return cast(torch.Tensor, loudness - loudness.mean(1, keepdim=True))
+    log_rms = by_source.mean(2)[:, source_of_channel].log() / 2
+    return cast(torch.Tensor, log_rms - log_rms.mean(1, keepdim=True))
 
 
-def _scales(loudness: torch.Tensor, power: torch.Tensor) -> torch.Tensor:
-    return (loudness * power).exp().clamp(1 / _WIDEST_SCALE, _WIDEST_SCALE)
+def _scales(log_rms: torch.Tensor, power: torch.Tensor) -> torch.Tensor:
+    return (log_rms * power).exp().clamp(1 / _WIDEST_SCALE, _WIDEST_SCALE)
 
 
 def _losses(reader: _Reader, all_scales: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -146,7 +145,8 @@ def _losses(reader: _Reader, all_scales: list[torch.Tensor]) -> list[torch.Tenso
         weights = torch.stack(sampled[batch]).mT.float().contiguous()
         for losses, scales in zip(parts, all_scales, strict=True):
             scales = scales.expand_as(reader.importance)[batch]
-            scaled, importance = weights * scales.unsqueeze(2), reader.importance[batch] / scales.square()
+            scaled = weights * scales.unsqueeze(2)
+            importance = reader.importance[batch] / scales.square()
             rounded, _ = round_with_best_scales(Columns(projection.grid, scaled), importance, _CANDIDATES)
             errors = rounded.sub_(scaled).square_().sum(2) * importance
             if (noise := _input_noise(projection, importance)) is not None:

@@ -1,7 +1,6 @@
 """What a pipeline asks of an algorithm."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
 
 from torch import nn
 
@@ -60,21 +59,3 @@ class Algorithm(ABC):
 
         It runs on the rank that packs the part, or on every rank if the method feeds quantized outputs on.
         """
-
-
-class ObservingAlgorithm(Algorithm):
-    """Watches the original model's batches go through the part once, and then combines the ranks' statistics."""
-
-    def calibrate(self, inputs: Inputs) -> None:
-        with self.observe(0):
-            for feed in inputs.feeds:
-                feed.pass_through()
-        self.reduce(0)
-
-    @abstractmethod
-    def observe(self, pass_number: int) -> AbstractContextManager[object]:
-        """Return a context that collects this rank's statistics while the batches run."""
-
-    @abstractmethod
-    def reduce(self, pass_number: int) -> None:
-        """Combine the ranks' statistics, and act on them. This is a collective."""

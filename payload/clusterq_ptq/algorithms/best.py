@@ -30,7 +30,7 @@ class Best(HessianMethod):
         return True
 
     def calibrate(self, inputs: Inputs) -> None:
-        # In INT8 a few loud channels set the step for a whole token, and no choice of weights makes up for that.
+        # In INT8 a few outlier channels set the step for a whole token, and no choice of weights makes up for that.
         if _has_integer_inputs(self.module):
             Awq(self.module, self.prefix, self.recipe, self.ranks).fold_scales(inputs, hands_on=False)
         super().calibrate(inputs)

@@ -14,15 +14,14 @@ import torch
 from torch import nn
 
 from clusterq_ptq.algorithms.inputs import Inputs
+from clusterq_ptq.algorithms.merging import require_finite
 from clusterq_ptq.algorithms.solver.experts import Experts, Routing
 from clusterq_ptq.algorithms.solver.routed_tokens import RoutedTokens
 from clusterq_ptq.algorithms.solver.stages import Linears, Stage
-from clusterq_ptq.algorithms.solver.statistics import tensor_cores
 from clusterq_ptq.algorithms.solver.weights import Weights
-from clusterq_ptq.algorithms.statistics import require_finite
 from clusterq_ptq.runtime.collectives import sum_across_ranks
 from clusterq_ptq.runtime.ranks import Ranks
-from clusterq_ptq.spec.solver_memory import experts_at_a_time
+from clusterq_ptq.spec.chunks import experts_at_a_time
 
 # Each weight is given this many tokens of the average kind, so that a channel that few samples leave quiet still
 # counts. An expert with fewer of its own goes mostly by those.
@@ -48,11 +47,11 @@ def measure_importance(
             measured += own
             if isinstance(stage, Experts):
                 _add_experts(stage, own, inputs)
+        # The runs for the experts are over, so the Linears count each token once.
         for importance in measured:
             if isinstance(importance.stage, Linears):
-                hooks.enter_context(
-                    importance.stage.entry.register_forward_pre_hook(partial(_add, importance))
-                )
+                hook = partial(_add, importance)
+                hooks.enter_context(importance.stage.entry.register_forward_pre_hook(hook))
         for feed in inputs.feeds:
             output = feed.run()
             if hands_on and output is not None:
@@ -60,18 +59,16 @@ def measure_importance(
 
     for importance in measured:
         sum_across_ranks(ranks, [importance.squares, importance.tokens])
-    require_finite(
-        {f"{each.stage.name}.{number}": each.squares for number, each in enumerate(measured)}, prefix
-    )
+    by_name = {f"{each.stage.name}.{number}": each.squares for number, each in enumerate(measured)}
+    require_finite(by_name, prefix)
     for importance in measured:
         _borrow_tokens(importance)
     return measured
 
 
 def _zeros(stage: Stage, weights: Weights, device: torch.device) -> Importance:
-    count = len(weights.projections[0].weights)
-    squares = torch.zeros(count, weights.columns, device=device)
-    return Importance(stage, weights, squares, torch.zeros(count, device=device))
+    squares = torch.zeros(weights.count, weights.columns, device=device)
+    return Importance(stage, weights, squares, torch.zeros(weights.count, device=device))
 
 
 def _add(importance: Importance, _: nn.Module, args: tuple[Any, ...]) -> None:
@@ -102,9 +99,7 @@ def _add_experts(stage: Experts, importances: list[Importance], inputs: Inputs) 
             busy = len(tile.inputs)
             given = [tile.inputs.float()]
             if stage.second:
-                with tensor_cores():
-                    outputs = torch.baddbmm(biases[:busy], given[0], matrices[:busy])
-                given.append(stage.activate(outputs.flatten(0, 1)).unflatten(0, outputs.shape[:2]))
+                given.append(stage.second_inputs(given[0], matrices, biases))
             for importance, values in zip(importances, given, strict=True):
                 importance.squares[numbers[:busy]] += (values * tile.gates).square_().sum(1)
                 importance.tokens[numbers[:busy]] += (tile.gates != 0).sum((1, 2))

@@ -40,8 +40,8 @@ class Feed:
     def hidden(self) -> torch.Tensor:
         return self._batch.hidden
 
-    def run(self, module: nn.Module | None = None, hidden: torch.Tensor | None = None) -> torch.Tensor | None:
-        """Run the part, or a copy of it, and return its output. That is None after a `StopForward`.
+    def run(self, *, hidden: torch.Tensor | None = None) -> torch.Tensor | None:
+        """Run the part, and return its output. That is None after a `StopForward`.
 
         `hidden` takes the place of the feed's own hidden states, and must have their shape.
         """
@@ -49,7 +49,7 @@ class Feed:
         # A layer may add its result to its input in place.
         copy = Batch(self.tokens, hidden.clone(), self._batch.arguments)
         with contextlib.suppress(StopForward):
-            return self._forward(self._part if module is None else module, copy)
+            return self._forward(self._part, copy)
         return None
 
     def hand_on(self, output: torch.Tensor, *, last_use: bool = False) -> None:

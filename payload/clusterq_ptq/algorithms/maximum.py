@@ -1,7 +1,7 @@
 """The methods that need only the largest activation at each quantizer: max, and ModelOpt's MSE.
 
 1. Observe: each rank notes the largest magnitude that reaches each activation quantizer.
-2. Reduce: the ranks take the largest of theirs, which is the same however the batches are shared out.
+2. Merge: the ranks take the largest of theirs, which is the same however the batches are shared out.
 3. Finish: ModelOpt measures the weights and runs the recipe's method, with no more samples.
 """
 
@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from clusterq_ptq.algorithms.base import ObservingAlgorithm
-from clusterq_ptq.algorithms.statistics import merge_maxima, require_finite
+from clusterq_ptq.algorithms.base import Algorithm
+from clusterq_ptq.algorithms.inputs import Inputs
+from clusterq_ptq.algorithms.merging import merge_maxima, require_finite
 from clusterq_ptq.modelopt_private.calibrating import (
     collect_with,
     finish_calibration,
@@ -25,6 +26,7 @@ from clusterq_ptq.modelopt_private.calibrating import (
     start_observing,
 )
 from clusterq_ptq.quantizers.insertion import named_quantizers
+from clusterq_ptq.quantizers.zero_scales import replace_zero_maxima
 from clusterq_ptq.recipe import Recipe
 from clusterq_ptq.runtime.ranks import Ranks
 
@@ -32,13 +34,19 @@ _WEIGHT_QUANTIZER = re.compile(r"weight_quantizers?(\.|$)")
 _MOST_PENDING = 64
 
 
-class Maximum(ObservingAlgorithm):
+class Maximum(Algorithm):
     @classmethod
     def needs_samples(cls, module: nn.Module, recipe: Recipe) -> bool:
         return recipe.method != "none" and needs_activations(module)
 
+    def calibrate(self, inputs: Inputs) -> None:
+        with self.observe():
+            for feed in inputs.feeds:
+                feed.pass_through()
+
     @contextlib.contextmanager
-    def observe(self, pass_number: int) -> Iterator[None]:
+    def observe(self) -> Iterator[None]:
+        """Measure the activations of what is run meanwhile, and merge the ranks' maxima. This is a collective."""
         start_observing(self.module)
         for name, quantizer in named_quantizers(self.module).items():
             if _WEIGHT_QUANTIZER.search(name):
@@ -54,12 +62,15 @@ class Maximum(ObservingAlgorithm):
             yield
         for collector in collectors:
             collector.flush()
-
-    def reduce(self, pass_number: int) -> None:
         merge_observed_maxima(self.module, self.prefix, self.ranks)
 
     def finish(self) -> None:
         finish_calibration(self.module, self.recipe.method_settings[0])
+
+    def scale_by_maxima(self) -> None:
+        """Give the part the scales of the method `max`, from which the other methods start."""
+        finish_calibration(self.module, {"method": "max"})
+        replace_zero_maxima(self.module)
 
 
 def merge_observed_maxima(part: nn.Module, prefix: str, ranks: Ranks) -> None:

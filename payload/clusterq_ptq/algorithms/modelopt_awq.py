@@ -14,10 +14,10 @@ from torch import nn
 from clusterq_ptq.algorithms.base import Algorithm
 from clusterq_ptq.algorithms.inputs import Feed, Inputs
 from clusterq_ptq.algorithms.maximum import merge_observed_maxima
-from clusterq_ptq.algorithms.statistics import merge_maxima, merge_sums
+from clusterq_ptq.algorithms.merging import merge_maxima, merge_sums
 from clusterq_ptq.modelopt_private import awq
 from clusterq_ptq.modelopt_private.calibrating import finish_calibration
-from clusterq_ptq.quantizers.insertion import named_quantizers
+from clusterq_ptq.quantizers.insertion import quantizes_anything
 from clusterq_ptq.recipe import Recipe
 
 _PASSES = {"awq_clip": 1, "awq_lite": 2, "awq_full": 3}
@@ -33,7 +33,7 @@ class ModelOptAwq(Algorithm):
 
     @classmethod
     def needs_samples(cls, module: nn.Module, recipe: Recipe) -> bool:
-        return any(quantizer.is_enabled for quantizer in named_quantizers(module).values())
+        return quantizes_anything(module)
 
     @classmethod
     def needs_original_stream(cls, recipe: Recipe) -> bool:

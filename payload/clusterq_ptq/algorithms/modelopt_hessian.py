@@ -14,10 +14,10 @@ from torch import nn
 from clusterq_ptq.algorithms.base import Algorithm
 from clusterq_ptq.algorithms.inputs import Feed, Inputs
 from clusterq_ptq.algorithms.maximum import merge_observed_maxima
-from clusterq_ptq.algorithms.statistics import merge_sums
+from clusterq_ptq.algorithms.merging import merge_sums
 from clusterq_ptq.modelopt_private.calibrating import finish_calibration, needs_activations
 from clusterq_ptq.modelopt_private.hessians import LocalHessians, summing_gptq_hessians
-from clusterq_ptq.quantizers.insertion import named_quantizers
+from clusterq_ptq.quantizers.insertion import quantizes_anything
 from clusterq_ptq.recipe import Recipe
 from clusterq_ptq.runtime.collectives import sum_across_ranks
 from clusterq_ptq.spec.methods import asks_for_quantized_outputs
@@ -26,7 +26,7 @@ from clusterq_ptq.spec.methods import asks_for_quantized_outputs
 class ModelOptHessian(Algorithm):
     @classmethod
     def needs_samples(cls, module: nn.Module, recipe: Recipe) -> bool:
-        return any(quantizer.is_enabled for quantizer in named_quantizers(module).values())
+        return quantizes_anything(module)
 
     @classmethod
     def needs_original_stream(cls, recipe: Recipe) -> bool:

@@ -13,8 +13,6 @@ from clusterq_ptq.algorithms.maximum import Maximum
 from clusterq_ptq.algorithms.solver.experts import StackedExperts, is_stack
 from clusterq_ptq.algorithms.solver.grids import search_scales
 from clusterq_ptq.algorithms.solver.weights import Columns, Projection, Weights
-from clusterq_ptq.modelopt_private.calibrating import finish_calibration
-from clusterq_ptq.quantizers.zero_scales import replace_zero_maxima
 from clusterq_ptq.spec.layers import fused_group
 
 _CANDIDATES = 16
@@ -24,8 +22,7 @@ ERRORS_AT_ONCE = 2**26
 
 class Mse(Maximum):
     def finish(self) -> None:
-        finish_calibration(self.module, {"method": "max"})
-        replace_zero_maxima(self.module)
+        self.scale_by_maxima()
         for weights in _fused_weights(self.module, self.recipe.allows_negative_scales):
             if weights.grid and weights.grid.has_free_scales:
                 weights.take_over_rounding()
@@ -34,7 +31,7 @@ class Mse(Maximum):
 
     def importance(self, weights: Weights) -> torch.Tensor:
         """Return how much the square of each column's error counts, as [experts, columns]."""
-        return torch.ones(len(weights.projections[0].weights), weights.columns, device=self.ranks.device)
+        return torch.ones(weights.count, weights.columns, device=self.ranks.device)
 
 
 def round_with_best_scales(
@@ -61,11 +58,8 @@ def _fit(weights: Weights, importance: torch.Tensor) -> None:
         fitted = weights.new_fitted(len(experts))
         for start in range(0, weights.rows, rows_at_once):
             rows = slice(start, start + rows_at_once)
-            values, scales = round_with_best_scales(
-                weights.read(experts, rows), batch_importance, _CANDIDATES
-            )
-            fitted.values[:, rows] = values.mT
-            fitted.scales[:, rows] = scales.mT
+            columns = weights.read(experts, rows)
+            fitted.put(rows, *round_with_best_scales(columns, batch_importance, _CANDIDATES))
         weights.write(experts, fitted)
 
 
@@ -75,9 +69,11 @@ def _fused_weights(part: nn.Module, signed_scales: bool) -> list[Weights]:
     alike = defaultdict(list)
     for name, module in part.named_modules():
         if is_stack(module):
-            all_weights += StackedExperts(name, module, False, signed_scales).all_weights
+            stack = StackedExperts(name, module, is_given_choices=False, signed_scales=signed_scales)
+            all_weights += stack.all_weights
         elif isinstance(module, nn.Linear) and hasattr(module, "weight_quantizer"):
-            alike[re.sub(r"experts\.\d+", "expert", name), module.weight.shape].append(module)
+            any_expert = re.sub(r"experts\.\d+", "expert", name)
+            alike[any_expert, module.weight.shape].append(module)
 
     fused = defaultdict(list)
     for (name, _), linears in alike.items():

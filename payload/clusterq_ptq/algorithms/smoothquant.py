@@ -11,10 +11,10 @@ from clusterq_ptq.algorithms.maximum import Maximum
 
 class SmoothQuant(Maximum):
     @contextlib.contextmanager
-    def observe(self, pass_number: int) -> Iterator[None]:
+    def observe(self) -> Iterator[None]:
         for linear in filter(is_quantized_linear, self.module.modules()):
             quantizer: Any = linear.input_quantizer
             if quantizer.is_enabled and quantizer.axis is None:
                 quantizer.axis = -1
-        with super().observe(pass_number):
+        with super().observe():
             yield

@@ -6,13 +6,17 @@ from modelopt.torch.export import layer_utils, quant_utils
 from torch import nn
 
 
+def first_stage(quantizer: Any) -> Any:
+    """Return the quantizer that decides the stored codes, of a chain such as INT4 and then FP8."""
+    return quantizer[0] if isinstance(quantizer, nn.Sequential) else quantizer
+
+
 def layer_format(weight_quantizer: Any, input_quantizer: Any) -> dict[str, Any]:
     """Return the layer's entry for hf_quant_config.json, with `quant_algo`. It is empty if unquantized."""
     name = quant_utils._get_quantization_from_quantizers(nn.Module(), weight_quantizer, input_quantizer)
     if name is None:
         return {}
-    first: Any = weight_quantizer[0] if isinstance(weight_quantizer, nn.Sequential) else weight_quantizer
-    block = (first.block_sizes or {}).get(-1, 0)
+    block = (first_stage(weight_quantizer).block_sizes or {}).get(-1, 0)
     entry = quant_utils.process_layer_quant_config(
         {"layer.quantization": name, "layer.awq_block_size": block}
     )

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import modelopt.torch.quantization as mtq
-from modelopt.torch.quantization.nn import QuantModule, SequentialQuantizer, TensorQuantizer
+from modelopt.torch.quantization.nn import QuantModule, TensorQuantizer
 from modelopt.torch.utils.distributed import ParallelState
 from torch import nn
 
 from clusterq_ptq.job import QuantizationJob
 from clusterq_ptq.linears import replace_falcon_linears
 from clusterq_ptq.modelopt_private.experts import one_quantizer_a_stack
+from clusterq_ptq.modelopt_private.formats import first_stage
+from clusterq_ptq.modelopt_private.loading import tied_weights
 from clusterq_ptq.modelopt_private.rules import rules_only_where_they_can_match
 from clusterq_ptq.quantizers.fused_layers import share_formats
 from clusterq_ptq.quantizers.row_scales import scale_rows_of_stacks, take_inputs_of_any_shape
@@ -56,7 +58,7 @@ def quantize_skeleton(
         if not matching_names(pattern, [*quantizers, *skeleton.source.entries]):
             raise unmatched_pattern(pattern, skeleton.source.entries)
     _check_something_is_left(job, model)
-    if job.recipe.name != "none" and not any(quantizer.is_enabled for quantizer in quantizers.values()):
+    if job.recipe.name != "none" and not quantizes_anything(model):
         raise JobRefused(
             f"The recipe {job.recipe.name} quantizes nothing in this model. Choose another recipe."
         )
@@ -78,6 +80,10 @@ def named_quantizers(module: nn.Module) -> dict[str, Any]:
     return {name: child for name, child in module.named_modules() if isinstance(child, TensorQuantizer)}
 
 
+def quantizes_anything(module: nn.Module) -> bool:
+    return any(quantizer.is_enabled for quantizer in named_quantizers(module).values())
+
+
 def _skipped_layers(job: QuantizationJob, skeleton: Skeleton) -> set[str]:
     """Return the layers that `--skip-layers` names as the checkpoint does, such as one expert of a stack."""
     targets = skeleton.names.targets
@@ -89,8 +95,7 @@ def _skipped_layers(job: QuantizationJob, skeleton: Skeleton) -> set[str]:
 
 def _tied_head(model: Any) -> set[str]:
     """Return the head and the embedding if they are one tensor, which an engine needs unquantized to look up."""
-    tied = getattr(model, "all_tied_weights_keys", {})
-    for alias, original in tied.items():
+    for alias, original in tied_weights(model).items():
         names = {alias.removesuffix(".weight"), original.removesuffix(".weight")}
         if isinstance(model.get_submodule(original.rpartition(".")[0]), nn.Embedding):
             return names
@@ -106,7 +111,7 @@ def _check_something_is_left(job: QuantizationJob, model: nn.Module) -> None:
 
 def _check_block_sizes(name: str, module: Any) -> None:
     for weight, quantizer in module.iter_weights_for_calibration():
-        first = quantizer[0] if isinstance(quantizer, SequentialQuantizer) else quantizer
+        first = first_stage(quantizer)
         if not first.is_enabled or not first.block_sizes:
             continue
         block = first.block_sizes.get(-1)

@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from clusterq_ptq.spec.chunks import TILE_ELEMENTS, experts_a_rank, rows_at_a_time
 from clusterq_ptq.spec.model_sizes import LayerSizes, ModelSizes, Shape
-from clusterq_ptq.spec.solver_memory import TILE_ELEMENTS, experts_at_a_time, rows_at_a_time
 from clusterq_ptq.spec.work import Work
 
 _FP32 = 4
@@ -188,10 +188,7 @@ class LayerMemory:
             yield Step(self._scales + self._one_solve(shape, own_rows, aim, results=1), stashed)
 
         if layer.expert:
-            rounds = math.ceil(
-                layer.experts / (experts_at_a_time(layer.experts, layer.expert) * work.world_size)
-            )
-            count = math.ceil(layer.experts / (rounds * work.world_size))
+            count = experts_a_rank(layer.experts, layer.expert, work.world_size)
             owners = min(work.world_size, layer.experts)
             originals = owners * self._sizes.element_bytes * math.prod(layer.expert[0]) if corrects else 0
             length = max(64, work.own_tokens * self._chosen // (2 * layer.experts))

@@ -52,7 +52,7 @@ class _Finder:
         self._generator = torch.Generator().manual_seed(0)
         # The probe's own token may be padding, whose zeros would pass any trial.
         self._hidden = torch.randn(probe.hidden.shape, generator=self._generator).to(probe.hidden)
-        self._weighted = [module for module in part.modules() if any(True for _ in module.parameters(False))]
+        self._weighted = [module for module in part.modules() if list(module.parameters(recurse=False))]
         self._original = self._run()
         self._order = {module: position for position, module in enumerate(self._original.outputs)}
         self.matrices = [matrix for matrix in find_matrices(part) if self._ran(matrix)]
@@ -69,16 +69,19 @@ class _Finder:
         sources = []
         for matrix in self.matrices:
             is_sibling = matrix is not reader and matrix.parent is reader.parent
-            if is_sibling and len(matrix.weights) == len(reader.weights):
+            comes_before = self._position(matrix) < self._position(reader)
+            if is_sibling and comes_before and len(matrix.weights) == len(reader.weights):
                 sources.append(matrix)
-        sources = [source for source in sources if self._position(source) < self._position(reader)]
         for power in (1, 2):
             for source in sorted(sources, key=self._position, reverse=True):
                 for rows in _source_rows(source.rows, reader.columns, _head_width(reader.parent)):
                     yield RowFold(reader, source, rows.to(self._hidden.device), power)
 
     def first_that_holds(self, folds: Iterator[Fold]) -> list[Fold]:
-        return next(([fold] for fold in folds if self._holds(fold)), [])
+        for fold in folds:
+            if self._holds(fold):
+                return [fold]
+        return []
 
     def _holds(self, fold: Fold) -> bool:
         # The source grows up to 16 times, which also shows a clamp. A square root of these is exact too.
@@ -135,12 +138,14 @@ def _source_rows(rows: int, channels: int, head_width: int | None) -> Iterator[t
     if not head_width or channels % head_width:
         return
 
-    heads, head, place = channels // head_width, channel // head_width, channel % head_width
+    heads = channels // head_width
+    head, place = channel // head_width, channel % head_width
     # The values alone, or after the queries and keys. Several query heads may share one.
     for value_rows in (rows, (rows - channels) // 2):
-        value_heads = value_rows // head_width
-        if value_heads > 0 and value_rows % head_width == 0 and heads % value_heads == 0 and rows != channels:
-            yield rows - value_rows + head // (heads // value_heads) * head_width + place
+        value_heads, left_over = divmod(value_rows, head_width)
+        if value_heads > 0 and not left_over and heads % value_heads == 0 and rows != channels:
+            value_head = head // (heads // value_heads)
+            yield rows - value_rows + value_head * head_width + place
     # Each head has a run of rows, which ends with its values: GPT-NeoX, Bloom and DeepSeek.
     if rows > channels and rows % heads == 0:
         yield (head + 1) * (rows // heads) - head_width + place

@@ -1,7 +1,6 @@
 """The two places that can take the inverse of a scale on some weights' columns: a norm, and another weight's rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -67,8 +66,8 @@ class NormFold(Fold):
             self._norm.weight.zero_()
 
     def _source_tensors(self) -> list[torch.Tensor]:
-        bias = getattr(self._norm, "bias", None)
-        return [self._norm.weight.data, *([bias.data] if torch.is_tensor(bias) else [])]
+        tensors = (self._norm.weight, getattr(self._norm, "bias", None))
+        return [tensor.data for tensor in tensors if torch.is_tensor(tensor)]
 
     def _divide_input(self, scales: torch.Tensor) -> torch.Tensor:
         weight, *biases = self._source_tensors()
@@ -106,14 +105,11 @@ class RowFold(Fold):
         return scales
 
 
-def batches_of(tensors: Sequence[torch.Tensor], elements: int = _ELEMENTS_AT_ONCE) -> Iterator[slice]:
-    """Cut a list of equal tensors into runs that hold about so many elements."""
-    step = max(1, elements // tensors[0].numel()) if tensors else 1
-    for start in range(0, len(tensors), step):
-        yield slice(start, start + step)
-
-
 def _multiply(tensors: list[torch.Tensor], factors: torch.Tensor) -> None:
     """Multiply each expert's tensor by its factors, which stay in FP32."""
-    for batch in batches_of(tensors):
+    if not tensors:
+        return
+    step = max(1, _ELEMENTS_AT_ONCE // tensors[0].numel())
+    for start in range(0, len(tensors), step):
+        batch = slice(start, start + step)
         copy_each(tensors[batch], torch.stack(tensors[batch]).mul_(factors[batch]))

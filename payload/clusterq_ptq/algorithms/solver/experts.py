@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from clusterq_ptq.algorithms.inputs import StopForward
+from clusterq_ptq.algorithms.solver.statistics import tensor_cores
 from clusterq_ptq.algorithms.solver.weights import Projection, Weights
 
 
@@ -35,7 +36,7 @@ class Experts(ABC):
 
     def __init__(self, name: str, first: Weights, second: Weights | None) -> None:
         self.name = name
-        self.count = len(first.projections[0].weights)
+        self.count = first.count
         self.first, self.second = first, second
         self.all_weights = [first, second] if second else [first]
 
@@ -46,6 +47,15 @@ class Experts(ABC):
     @abstractmethod
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:
         """Turn the first projection's [tokens, rows] into the second one's inputs."""
+
+    def second_inputs(
+        self, inputs: torch.Tensor, matrices: torch.Tensor, biases: torch.Tensor
+    ) -> torch.Tensor:
+        """Run [experts, tokens, width] inputs through the first of these [in, out] matrices, and the activation."""
+        busy = len(inputs)
+        with tensor_cores():
+            outputs = torch.baddbmm(biases[:busy], inputs.float(), matrices[:busy])
+        return torch.unflatten(self.activate(outputs.flatten(0, 1)), 0, inputs.shape[:2])
 
 
 def is_stack(module: nn.Module) -> bool:
@@ -68,7 +78,8 @@ class StackedExperts(Experts):
         if quantizers is None:
             # gpt-oss and Llama 4 hold [experts, in, out], with one quantizer that sees it transposed.
             stack, quantizers = stack.mT, [getattr(module, f"{name}_weight_quantizer")]
-        inputs, biases = getattr(module, f"{name}_input_quantizer"), getattr(module, f"{name}_bias", None)
+        inputs = getattr(module, f"{name}_input_quantizer")
+        biases = getattr(module, f"{name}_bias", None)
         return Weights([Projection(stack, quantizers, inputs, biases, signed_scales)])
 
     def watch(self, report: Callable[[Routing], None]) -> contextlib.AbstractContextManager[object]:

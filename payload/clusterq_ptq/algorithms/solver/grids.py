@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from clusterq_ptq.modelopt_private.scales import is_dynamic
-from clusterq_ptq.number_formats import E2M1_MAX, E4M3_MAX, round_e2m1, round_e4m3
+from clusterq_ptq.number_formats import E2M1_MAX, E4M3_MAX, E4M3_SMALLEST, round_e2m1, round_e4m3
 from clusterq_ptq.spec.schemes import E2M1, E4M3, Element
 
 E8M0 = (8, 0)
 _FLOAT_LIMITS = {E2M1: E2M1_MAX, E4M3: E4M3_MAX}
-_SMALLEST_E4M3 = 2.0**-9
 _SMALLEST_SCALE = 2.0**-24  # float16's least
 _NVFP4_GROUP = 16
 # The scales to try, as multiples of the one that just fits a group. E2M1's values lie closer together
@@ -45,8 +44,9 @@ class Grid:
         """Return the grid of a quantizer for [..., out, in] weights. None means that only it knows how to round."""
         if not quantizer.is_enabled or quantizer.backend or quantizer.rotate_is_enabled or quantizer.unsigned:
             return None
-        element, blocks, width = quantizer.num_bits, quantizer.block_sizes or {}, weight.shape[-1]
-        group_size, scale_type = blocks.get(-1) or width, blocks.get("scale_bits")
+        element, blocks = quantizer.num_bits, quantizer.block_sizes or {}
+        width = weight.shape[-1]
+        group_size = blocks.get(-1) or width
         if width % group_size or not _has_known_scales(quantizer, weight):
             return None
 
@@ -62,10 +62,17 @@ class Grid:
             is_by_row = -1 in blocks and not blocks.get(-2)
         else:
             is_by_row = _scaled_axes(quantizer, weight) == set(range(weight.dim() - 1))
-        is_signed = signed_scales and is_by_row and element == 4 and bool(blocks) and lowest < -highest
-        is_whole_row = not blocks.get(-1)
+        is_grouped_int4 = element == 4 and bool(blocks) and is_by_row
         return cls(
-            element, lowest, highest, group_size, is_whole_row, scale_type, weight.dtype, is_by_row, is_signed
+            element=element,
+            lowest=lowest,
+            highest=highest,
+            group_size=group_size,
+            is_whole_row=not blocks.get(-1),
+            scale_type=blocks.get("scale_bits"),
+            dtype=weight.dtype,
+            has_free_scales=is_by_row,
+            has_signed_scales=signed_scales and is_grouped_int4 and lowest < -highest,
         )
 
     def codes(self, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
@@ -82,7 +89,7 @@ class Grid:
         if self.scale_type == E8M0:
             return scales.clamp(min=_SMALLEST_SCALE).log2_().round_().exp2_()
         if tensor_scales is not None:
-            return round_e4m3((scales / tensor_scales).clamp_(min=_SMALLEST_E4M3)).mul_(tensor_scales)
+            return round_e4m3((scales / tensor_scales).clamp_(min=E4M3_SMALLEST)).mul_(tensor_scales)
         sizes = scales.abs().clamp_(min=_SMALLEST_SCALE).to(self.dtype).float()
         return sizes.copysign_(scales) if self.has_signed_scales else sizes
 

@@ -20,6 +20,7 @@ from clusterq_ptq.runtime.stash import Stashed
 
 _PUSH = 1024  # times the size of the layer's output
 _LARGEST_PUSH = {torch.float16: 8192.0}
+# A push has reached the stream if so much of it comes out, and no more than this share of the change is not its.
 _LEAST_GAIN, _MOST_STRAY = 0.02, 0.1
 _MOST_TOKEN_WEIGHT = 8  # times the median token's
 
@@ -66,9 +67,8 @@ class OriginalStream:
             # A norm follows, so an error counts by its share of the token's stream. This also keeps the few
             # tokens with enormous activations from ruling the fit.
             sizes = stream.norm(dim=1, keepdim=True)
-            least = (
-                sizes.mean().minimum(sizes.flatten().sort().values[len(sizes) // 2])
-            ) / _MOST_TOKEN_WEIGHT
+            median = sizes.flatten().sort().values[len(sizes) // 2]
+            least = sizes.mean().minimum(median) / _MOST_TOKEN_WEIGHT
             record.token_weights[stage] = sizes.maximum(least).reciprocal_().nan_to_num_(posinf=0)
 
         with contextlib.ExitStack() as hooks:
@@ -121,30 +121,34 @@ def _residual_gains(stages: list[Stage], probe: Feed) -> list[float]:
     """
     shape = probe.hidden.shape
     gains = [0.0] * len(stages)
-    calm = None
+    baseline = None
     for index, stage in enumerate(stages):
         if not isinstance(stage, Linears) or [each.rows for each in stage.projections] != [shape[-1]]:
             continue
-        calm = probe.run() if calm is None else calm
-        if calm is not None and calm.shape == shape:
-            gains[index] = _gain(stage.entry, probe, calm)
+        baseline = probe.run() if baseline is None else baseline
+        if baseline is not None and baseline.shape == shape:
+            gains[index] = _gain(stage.entry, probe, baseline)
     return gains
 
 
-def _gain(linear: nn.Module, probe: Feed, calm: torch.Tensor) -> float:
-    size = min(_PUSH * calm.float().square().mean().sqrt().item(), _LARGEST_PUSH.get(calm.dtype, 1e30))
-    push = (torch.arange(calm.numel(), device=calm.device).square() % 1009).float().sin() * size
+def _gain(linear: nn.Module, probe: Feed, baseline: torch.Tensor) -> float:
+    rms = baseline.float().square().mean().sqrt().item()
+    size = min(_PUSH * rms, _LARGEST_PUSH.get(baseline.dtype, 1e30))
+    # It looks random, and is the same on every device.
+    push = (torch.arange(baseline.numel(), device=baseline.device).square() % 1009).float().sin() * size
     calls = []
 
     def add_push(_: nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
         calls.append(output.numel())
-        return output + push.view_as(output).to(output.dtype) if output.numel() == len(push) else output
+        if output.numel() != len(push):
+            return output
+        return output + push.view_as(output).to(output.dtype)
 
     with linear.register_forward_hook(add_push):
         pushed = probe.run()
     if pushed is None or calls != [len(push)]:
         return 0.0
-    change = (pushed.float() - calm.float()).flatten()
+    change = (pushed.float() - baseline.float()).flatten()
     gain = change @ push / (push @ push)
     stray = (change - gain * push).norm() / change.norm()
     return round(gain.item(), 2) if gain > _LEAST_GAIN and stray < _MOST_STRAY else 0.0

@@ -81,9 +81,8 @@ class _Solution:
         wanted, coupling = self._wanted[:, block], upper[:, block, block]
         targets = torch.baddbmm(wanted, upper[:, earlier, block].mT, self.errors[:, earlier])
         if not self._chooses_scales:
-            self.errors[:, block] = _round_in_turn(
-                self._grid, wanted, targets, coupling, self._scales_of(block)
-            )
+            scales = self._scales_of(block)
+            self.errors[:, block] = _round_in_turn(self._grid, wanted, targets, coupling, scales)
             return
 
         # The scale is chosen now, for the weights as the errors so far have moved them.

@@ -7,7 +7,7 @@ import torch
 
 from clusterq_ptq.algorithms.solver.experts import Routing
 from clusterq_ptq.runtime.stash import Stash
-from clusterq_ptq.spec.solver_memory import TILE_ELEMENTS
+from clusterq_ptq.spec.chunks import TILE_ELEMENTS
 
 _SLAB_ELEMENTS = 2**27  # Batches are joined up to this size, so that each product has many tokens.
 _SHORTEST_TILE = 64
@@ -84,9 +84,8 @@ class _Slab:
 
         for first in range(0, max(counts), length):
             busy = 1 + max(index for index, count in enumerate(counts) if count > first)
-            places = starts[:busy] + torch.arange(
-                first, min(first + length, max(counts)), device=inputs.device
-            )
+            stop = min(first + length, max(counts))
+            places = starts[:busy] + torch.arange(first, stop, device=inputs.device)
             is_real = places < ends[:busy]
             places *= is_real
             tokens = self._tokens[places]

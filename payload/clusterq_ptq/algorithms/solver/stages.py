@@ -15,7 +15,8 @@ from torch import nn
 
 from clusterq_ptq.algorithms.inputs import Feed
 from clusterq_ptq.algorithms.solver.experts import Experts, ListedExperts, StackedExperts, is_stack
-from clusterq_ptq.algorithms.solver.weights import Projection, Weights, first_stage
+from clusterq_ptq.algorithms.solver.weights import Projection, Weights
+from clusterq_ptq.modelopt_private.formats import first_stage
 
 
 @dataclass(eq=False)
@@ -45,16 +46,20 @@ class Trace:
     # The sets of experts that are built in some other way, with their counts. They are rounded plainly.
     unknown_experts: dict[str, int] = field(default_factory=dict)
 
+    def plainly_rounded(self, prefix: str) -> dict[str, list[int]]:
+        """Return the unknown experts as `Algorithm.fallback_experts` lists them."""
+        return {prefix + name: list(range(count)) for name, count in self.unknown_experts.items()}
+
 
 def has_weights_to_fit(part: nn.Module) -> bool:
     module: Any
     for module in part.modules():
         if _is_linear(module) and module.weight_quantizer.is_enabled:
             return True
-        if is_stack(module) and any(
-            each.is_enabled for each in module.iter_weight_quantizers_for_calibration()
-        ):
-            return True
+        if is_stack(module):
+            quantizers = module.iter_weight_quantizers_for_calibration()
+            if any(quantizer.is_enabled for quantizer in quantizers):
+                return True
     return False
 
 

@@ -1,6 +1,7 @@
 """The sums over tokens from which a weight is fitted. They add up across batches and across ranks."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import torch
@@ -27,7 +28,7 @@ class Statistics:
         self.aim = torch.zeros(2, count, width, aim_width, device=device) if aim_width else None
         self.aims_at_outputs = aims_at_outputs
         self.tokens = torch.zeros(count, device=device)
-        step = max(_NARROWEST_STRIP, -(-width // _STRIPS))
+        step = max(_NARROWEST_STRIP, math.ceil(width / _STRIPS))
         self._strips = [slice(start, start + step) for start in range(0, width, step)]
 
     def add(self, inputs: torch.Tensor, aim: torch.Tensor | None = None) -> None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from clusterq_ptq.algorithms.solver.grids import E8M0, Grid
+from clusterq_ptq.modelopt_private.formats import first_stage
 from clusterq_ptq.modelopt_private.scales import (
     copy_each,
     nvfp4_scale_divisor,
@@ -36,10 +36,10 @@ class Fitted:
     values: torch.Tensor  # [batch, rows, columns], in the model's type
     scales: torch.Tensor  # [batch, rows, groups]
 
-
-def first_stage(quantizer: Any) -> Any:
-    """Return the quantizer that decides the stored codes, of a chain such as INT4 and then FP8."""
-    return quantizer[0] if isinstance(quantizer, nn.Sequential) else quantizer
+    def put(self, rows: slice, values: torch.Tensor, scales: torch.Tensor) -> None:
+        """Take in some rows, laid out as the solver has them."""
+        self.values[:, rows] = values.mT
+        self.scales[:, rows] = scales.mT
 
 
 class Projection:
@@ -83,10 +83,13 @@ class Projection:
         if not self.grid.has_free_scales:
             maxima.copy_(self.grid.storable(maxima / self.grid.highest) * self.grid.highest)
         count = len(self.weights)
-        self._maxima = maxima.view(count, -1) if maxima.numel() > 1 else maxima.view(1, 1).expand(count, 1)
+        if maxima.numel() > 1:
+            self._maxima = maxima.view(count, -1)
+        else:  # All the experts share one.
+            self._maxima = maxima.view(1, 1).expand(count, 1)
 
-    def stacked(self, experts: Sequence[int]) -> torch.Tensor:
-        return torch.stack([self.weights[expert] for expert in experts])
+    def stacked(self, experts: Sequence[int], rows: slice = slice(None)) -> torch.Tensor:
+        return torch.stack([self.weights[expert][rows] for expert in experts])
 
     def fixed_scales(self, experts: Sequence[int]) -> torch.Tensor:
         """Return the scales as [experts, rows, groups]."""
@@ -117,6 +120,7 @@ class Weights:
     def __init__(self, projections: list[Projection]) -> None:
         self.projections = projections
         self.input_quantizer = projections[0].input_quantizer
+        self.count = len(projections[0].weights)  # of experts
         self.columns = projections[0].columns
         self.rows = sum(projection.rows for projection in projections)
         grids = {projection.grid for projection in projections}
@@ -153,18 +157,22 @@ class Weights:
                 parts.append(torch.stack([projection.biases[expert] for expert in experts]))
         return torch.cat(parts, 1).unsqueeze(1)
 
-    def read(self, experts: Sequence[int], rows: slice = slice(None)) -> Columns:
+    def read(self, experts: Sequence[int], rows: slice) -> Columns:
+        """Return some rows. Only those are copied, since the whole weight may take gigabytes."""
         assert self.grid
+        pieces, offset = [], 0
+        for projection in self.projections:
+            pieces.append((projection, slice(max(rows.start - offset, 0), max(rows.stop - offset, 0))))
+            offset += projection.rows
 
         def turned(parts: list[torch.Tensor]) -> torch.Tensor:
-            chosen = torch.cat(parts, 1)[:, rows].mT
-            return chosen.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            return torch.cat(parts, 1).mT.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
-        columns = Columns(self.grid, turned([each.stacked(experts) for each in self.projections]))
+        columns = Columns(self.grid, turned([each.stacked(experts, own) for each, own in pieces]))
         if not self.grid.has_free_scales:
-            columns.fixed_scales = turned([each.fixed_scales(experts) for each in self.projections])
+            columns.fixed_scales = turned([each.fixed_scales(experts)[:, own] for each, own in pieces])
         elif self.grid.scale_type == E4M3:
-            columns.tensor_scales = turned([each.tensor_scales(experts) for each in self.projections])
+            columns.tensor_scales = turned([each.tensor_scales(experts)[:, own] for each, own in pieces])
         return columns
 
     def new_fitted(self, count: int) -> Fitted:

@@ -1,12 +1,15 @@
-"""How much of a layer the solver of GPTQ takes at a time, and the memory that this needs.
+"""How much a job takes at a time. The job and the estimate of its memory both read it here.
 
 It follows from the shapes alone, and not from what is free, so that a resumed run gives the same bytes.
 """
 
+import math
 from collections.abc import Sequence
 
 _FP32 = 4
 _MIB = 2**20
+
+# The solver of GPTQ.
 # The Hessian, its reordered copy, its factor, and one of them while it is being reversed. Then what
 # `best` aims at, for two halves of the tokens.
 _HESSIAN_COPIES = 6
@@ -29,10 +32,16 @@ def experts_at_a_time(count: int, shapes: Sequence[tuple[int, ...]]) -> int:
     """Return the size of a batch of experts. `shapes` has the [out, in] of an expert's projections."""
     stored_bytes = 2 * count * sum(rows * columns for rows, columns in shapes)
     budget = min(max(stored_bytes, _LEAST_EXPERT_BYTES), _MOST_EXPERT_BYTES)
-    return min(count, max(1, budget // max(solving_bytes(*shape) for shape in shapes)))
+    return min(count, max(1, budget // max(_solving_bytes(*shape) for shape in shapes)))
 
 
-def solving_bytes(rows: int, columns: int) -> int:
+def experts_a_rank(count: int, shapes: Sequence[tuple[int, ...]], world_size: int) -> int:
+    """Return the size of a batch of experts when the ranks each solve one, in as few and as even rounds as can be."""
+    rounds = math.ceil(count / (experts_at_a_time(count, shapes) * world_size))
+    return math.ceil(count / (rounds * world_size))
+
+
+def _solving_bytes(rows: int, columns: int) -> int:
     """Return the most that solving one weight takes, beside the weight itself."""
     hessians = _HESSIAN_COPIES * _FP32 * columns**2
     return hessians + min(rows, rows_at_a_time(columns)) * _row_bytes(columns)

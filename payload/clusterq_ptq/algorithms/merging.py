@@ -7,21 +7,20 @@ import torch.distributed as dist
 
 from clusterq_ptq.runtime.ranks import Ranks
 from clusterq_ptq.spec.errors import JobError
+from clusterq_ptq.storage.checkpoint import Tensors
 
-Statistics = dict[str, torch.Tensor]
 
-
-def merge_sums(ranks: Ranks, own: Statistics) -> Statistics:
+def merge_sums(ranks: Ranks, own: Tensors) -> Tensors:
     """Return the sum over the ranks for every name that any of them has. This is a collective."""
     return _merge(ranks, own, dist.ReduceOp.SUM)
 
 
-def merge_maxima(ranks: Ranks, own: Statistics) -> Statistics:
+def merge_maxima(ranks: Ranks, own: Tensors) -> Tensors:
     """Return the largest magnitudes over the ranks, with NaN as infinity. This is a collective."""
     return _merge(ranks, own, dist.ReduceOp.MAX)
 
 
-def require_finite(statistics: Statistics, prefix: str) -> None:
+def require_finite(statistics: Tensors, prefix: str) -> None:
     """Refuse merged statistics that hold NaN or infinity. Each is named by its layer and one more word."""
     values = [value.flatten() for value in statistics.values()]
     if not values or torch.cat(values).isfinite().all():
@@ -35,7 +34,7 @@ def require_finite(statistics: Statistics, prefix: str) -> None:
     raise error
 
 
-def _merge(ranks: Ranks, own: Statistics, operation: dist.ReduceOp.RedOpType) -> Statistics:
+def _merge(ranks: Ranks, own: Tensors, operation: dist.ReduceOp.RedOpType) -> Tensors:
     """The ranks agree on the names and shapes, and then reduce one flat tensor, with zeros for what they lack."""
     if ranks.world_size == 1:
         return own
@@ -55,7 +54,8 @@ def _merge(ranks: Ranks, own: Statistics, operation: dist.ReduceOp.RedOpType) ->
         flat.nan_to_num_(nan=math.inf, posinf=math.inf)  # A backend's maximum may pass over NaN.
     dist.all_reduce(flat, operation)
 
-    by_dtype = {dtype: flat.to(dtype).split(sizes) for dtype in {dtype for _, dtype in layout.values()}}
+    dtypes = {dtype for _, dtype in layout.values()}
+    by_dtype = {dtype: flat.to(dtype).split(sizes) for dtype in dtypes}
     merged = {}
     for index, (name, (shape, dtype)) in enumerate(layout.items()):
         merged[name] = by_dtype[dtype][index].view(shape)
