@@ -4,6 +4,8 @@ import torch
 
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
+# The largest NVFP4 value, as a multiple of its tensor's scale.
+NVFP4_RANGE = E2M1_MAX * E4M3_MAX
 _INT8_MAX = 127.0
 E4M3_SMALLEST = 2.0**-9
 _FLOAT32_EXPONENT_BITS = 0x7F800000

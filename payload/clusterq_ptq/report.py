@@ -51,8 +51,8 @@ def build_report(
     calibration: Calibration,
     validation: Validation,
     costs: Costs,
-    sensitivity: Sequence[SensitivityReport] = (),
-    search: SearchReport | None = None,
+    sensitivity: Sequence[SensitivityReport],
+    search: SearchReport | None,
 ) -> Report:
     options, folder = job.options, job.workspace.checkpoint
     quantization = reader.declared_quantization()
@@ -220,11 +220,8 @@ def _perplexity(job: QuantizationJob, validation: Validation) -> PerplexityRepor
     )
     if not (served := quality.served):
         return of_source
-    without_kv, alone, error = (
-        quality.without_kv_rounding,
-        quality.with_weights_alone,
-        served.perplexity_ratio.stderr,
-    )
+    without_kv, alone = quality.without_kv_rounding, quality.with_weights_alone
+    error = served.perplexity_ratio.stderr
     return replace(
         of_source,
         after=_rounded(served.perplexity.value, 4),

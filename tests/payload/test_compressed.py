@@ -98,7 +98,7 @@ def test_the_files_hold_what_the_quantizer_rounds_to_in_any_batch_size(scheme, m
     stack = torch.stack([linear.weight, linear.weight.flip(1), -linear.weight])
     at_once = packed(stack, quantizer, scheme)
     torch.testing.assert_close(decoded(at_once, scheme), expected, rtol=1e-5, atol=0)
-    monkeypatch.setattr(weights, "_MOST_WEIGHTS_AT_ONCE", 50 * 256)
+    monkeypatch.setattr(weights, "COMPRESSED_AT_ONCE", 50 * 256)
     for leaf, tensor in packed(stack, quantizer, scheme).items():
         assert torch.equal(tensor.view(torch.uint8), at_once[leaf].view(torch.uint8)), leaf
 

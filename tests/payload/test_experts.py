@@ -135,3 +135,15 @@ def test_an_expert_that_holds_nan_is_named(job, refused, tmp_path):
     tensors["model.layers.0.mlp.experts.2.down_proj.weight"][0, 0] = torch.nan
     save_file(tensors, model / "model.safetensors", {"format": "pt"})
     assert "down_proj holds NaN" in refused(job("--recipe=nvfp4", model=model), status=1)
+
+
+def test_stacked_nvfp4_experts_do_not_reach_triton_on_a_gpu_that_has_it(monkeypatch):
+    from modelopt.torch.quantization import tensor_quant
+
+    from clusterq_ptq.quantizers.plain_kernels import plain_kernels
+
+    monkeypatch.setattr(tensor_quant.triton_kernel, "IS_AVAILABLE", True)
+    monkeypatch.setattr(tensor_quant.triton_kernel, "fp4_fake_quant_block", None, raising=False)
+    assert tensor_quant._nvfp4_triton_kernel_enabled()
+    with plain_kernels():
+        assert not tensor_quant._nvfp4_triton_kernel_enabled()

@@ -11,6 +11,7 @@ from clusterq_ptq.algorithms.folding.folds import NormFold
 from clusterq_ptq.algorithms.inputs import LastFeed
 from clusterq_ptq.runtime.ranks import Ranks
 from clusterq_ptq.sources.layer_calls import Batch, LayerCalls
+from clusterq_ptq.sources.reading import source_reader
 from clusterq_ptq.sources.skeleton import Skeleton
 from clusterq_ptq.storage.checkpoint import Checkpoint
 
@@ -78,8 +79,8 @@ def check_folds(part, probe, expected):
 @torch.no_grad()
 def test_the_folds_of_each_kind_of_layer(models, kind, index):
     skeleton = Skeleton(Checkpoint(models(kind)), CPU, False)
-    skeleton.put_outside(skeleton.read)
-    skeleton.put(skeleton.read(index))
+    skeleton.put_outside(source_reader(skeleton))
+    skeleton.put(source_reader(skeleton)(index))
     skeleton.model.float()
     part, calls = skeleton.layers[index], LayerCalls(skeleton, Ranks(0, 1, CPU))
     probe = LastFeed(calls.probe, part, lambda module, batch: batch.through(module, index))

@@ -17,7 +17,7 @@ NO_MEMORY = torch.OutOfMemoryError("CUDA out of memory")
         ("clusterq_ptq.sources.layer_calls.Batch.through", NO_MEMORY, "--batch-size", False),
         ("clusterq_ptq.validation.verify.Verifier.check_files", NO_MEMORY, "--no-verify", True),
         ("clusterq_ptq.validation.verify.Verifier.check_layer", NO_MEMORY, "--no-eval", True),
-        ("clusterq_ptq.validation.decode.Export.decode", RuntimeError("CUDA error: ECC"), "ECC", True),
+        ("clusterq_ptq.validation.export.Export.decode", RuntimeError("CUDA error: ECC"), "ECC", True),
         ("clusterq_ptq.validation.head.Head.log_probabilities", NO_MEMORY, "--no-eval", True),
     ],
 )

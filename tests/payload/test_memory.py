@@ -62,6 +62,18 @@ def test_a_finished_layer_leaves_nothing_behind(job, measured_at, kind, recipe):
     assert sizes[2] - sizes[1] < 200  # a scalar here and there; a layer has 300,000 bytes or more
 
 
+def test_what_torch_has_cached_counts_as_room_for_the_whole_model(monkeypatch):
+    """The stand-in for CUDA has no cache, so the driver's answers are given here."""
+    from clusterq_ptq.pipelines import whole_model
+
+    free = {0: 100, 1: 1000}
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (free[gpu], 1000))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: free.update({0: 1000}))
+    with patch.object(whole_model, "load_pretrained", return_value=torch.nn.Module()) as load:
+        whole_model._load_whole(Mock(ranks=Mock(gpus=[0, 1])), Mock())
+    assert load.call_args.kwargs["max_memory"] == {0: 800, 1: 800}
+
+
 def peak_bytes(work):
     """Of what torch allocates during `work`."""
     with torch.profiler.profile(profile_memory=True) as profile:

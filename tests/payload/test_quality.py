@@ -245,7 +245,7 @@ def test_an_unquantized_export_has_no_kl(job):
     ],
 )
 def test_rarer_layouts_are_decoded_and_measured(job, models, monkeypatch, tmp_path, kind, name, most_error):
-    monkeypatch.setattr("clusterq_ptq.validation.decode._WEIGHTS_A_PIECE", 3 * 128 * 256)
+    monkeypatch.setattr("clusterq_ptq.validation.export._WEIGHTS_A_PIECE", 3 * 128 * 256)
     report = job(preset(name, tmp_path), model=models(kind, num_hidden_layers=1)).here().report
     assert report["verification"]["level"] == "decoded"
     assert report["verification"]["worst_tensors"][0]["relative_error"] < most_error

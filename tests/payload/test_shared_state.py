@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from clusterq_ptq.runtime.ranks import Ranks
 from clusterq_ptq.sources.layer_calls import LayerCalls
+from clusterq_ptq.sources.reading import source_reader
 from clusterq_ptq.sources.skeleton import Skeleton
 from clusterq_ptq.storage.checkpoint import Checkpoint
 from payload.reader import differing_tensors
@@ -17,12 +18,12 @@ def test_two_streams_each_give_the_whole_models_states(models):
     folder, rows = models("shared_kv"), [[5, 6, 7, 8, 9]]
     ranks = Ranks.join("cpu")
     skeleton = Skeleton(Checkpoint(folder), ranks.device, False)
-    skeleton.put_outside(skeleton.read)
+    skeleton.put_outside(source_reader(skeleton))
     batch = LayerCalls(skeleton, ranks, allow_shared_state=True).record(rows)
     other = batch.fork()
     other.hidden = other.hidden * 2
     for index, layer in enumerate(skeleton.layers):
-        skeleton.put(skeleton.read(index))
+        skeleton.put(source_reader(skeleton)(index))
         for stream in (batch, other):
             stream.hidden = stream.through(layer, index)
     whole = AutoModelForCausalLM.from_pretrained(folder).model(torch.tensor(rows), use_cache=False)

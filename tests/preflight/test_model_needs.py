@@ -82,6 +82,12 @@ def test_layers_that_share_state_are_streamed_by_the_methods_that_modelopt_lacks
     assert list(needs.check_fit(plan)) == []
 
 
+def test_the_search_of_a_70b_model_fits_a_24_gib_gpu():
+    settings = {"resources.gpus_per_node": 1, "quantize.recipe": "auto"}
+    needs, plan = planned("70B", settings, cluster(node("n1", "gpu:l4:4", memory_mib=10**6)))
+    assert list(needs.check_fit(plan)) == []
+
+
 def test_a_model_that_fits_is_sharded():
     needs, plan = planned("70B", {"resources.gpus_per_node": 8})
     assert needs.estimate(plan).weights == pytest.approx(MODELS["70B"].size / 8, rel=0.05)

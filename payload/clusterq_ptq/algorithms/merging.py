@@ -26,12 +26,11 @@ def require_finite(statistics: Tensors, prefix: str) -> None:
     if not values or torch.cat(values).isfinite().all():
         return
     name = min(name for name, value in statistics.items() if not value.isfinite().all())
-    error = JobError(
+    raise JobError(
         f"The unquantized model gives NaN or infinity at {prefix}{name.rpartition('.')[0]}.",
         "Check the checkpoint; if its dtype is float16, try bfloat16 in config.json.",
+        said_by_rank_zero=True,
     )
-    error.said_by_rank_zero = True
-    raise error
 
 
 def _merge(ranks: Ranks, own: Tensors, operation: dist.ReduceOp.RedOpType) -> Tensors:

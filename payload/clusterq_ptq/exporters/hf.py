@@ -19,7 +19,7 @@ from clusterq_ptq.spec.engines import VLLM_RENAMES, architecture_of, format_name
 from clusterq_ptq.spec.loading import is_meant_for_serving
 from clusterq_ptq.storage.checkpoint import Checkpoint
 from clusterq_ptq.storage.files import write_json
-from clusterq_ptq.validation.decode import Export
+from clusterq_ptq.validation.export import Export
 
 _QUANT_CONFIG = "hf_quant_config.json"
 
@@ -66,7 +66,7 @@ def open_hf_export(folder: Path, device: torch.device) -> Export:
 def _layer_formats(model: nn.Module) -> dict[str, str]:
     formats = {}
     for layer in quantized_layers(model):
-        inputs = model.get_submodule(layer.inputs[0]) if layer.inputs else None
+        inputs = layer.input_in(model)
         if entry := layer_format(model.get_submodule(layer.weights[0]), inputs):
             formats[layer.name] = format_name(entry, has_input_scale=bool(inputs and inputs.is_enabled))
     return formats

@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 
 from clusterq_ptq.linears import transposed_stacks
-from clusterq_ptq.modelopt_private.formats import first_format, unlisted_expert_blocks
+from clusterq_ptq.modelopt_private.formats import first_format, first_stage, unlisted_expert_blocks
 from clusterq_ptq.quantizers.fused_layers import quantized_layers
-from clusterq_ptq.quantizers.insertion import named_quantizers
+from clusterq_ptq.quantizers.insertion import cache_quantizers
 from clusterq_ptq.recipe import Recipe
 from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.export_formats import unpackable_experts
@@ -27,9 +27,8 @@ def check_packing(model: Any, recipe: Recipe, *, is_loaded_whole: bool) -> None:
 
 
 def _check_cache(model: nn.Module, recipe: Recipe) -> None:
-    for name, quantizer in named_quantizers(model).items():
-        is_cache = name.endswith(("k_bmm_quantizer", "v_bmm_quantizer")) and quantizer.is_enabled
-        if is_cache and isinstance(quantizer.num_bits, int):
+    for quantizer in cache_quantizers(model).values():
+        if quantizer.is_enabled and isinstance(quantizer.num_bits, int):
             raise JobRefused(
                 f"The recipe {recipe.name} has an integer KV cache, which ModelOpt cannot export.",
                 "Replace it with --kv-cache fp8 or none.",
@@ -39,8 +38,7 @@ def _check_cache(model: nn.Module, recipe: Recipe) -> None:
 def _check_weights(model: Any, recipe: Recipe) -> None:
     shared_stacks = transposed_stacks(model)
     for layer in quantized_layers(model):
-        stages = model.get_submodule(layer.weights[0])
-        quantizer: Any = stages[0] if isinstance(stages, nn.Sequential) else stages
+        quantizer = first_stage(model.get_submodule(layer.weights[0]))
         is_float = isinstance(quantizer.num_bits, tuple)  # Its bits of exponent and of mantissa.
         if not quantizer.is_enabled or is_float:
             continue

@@ -82,9 +82,8 @@ def _pack_stack(stack: Stack, dtype: torch.dtype) -> Tensors:
     for suffix, by_expert in chunks.items():
         for number, tensor in enumerate(by_expert):
             if suffix == "input_scale" or tensor.dim() == 0:
-                pieces = [
-                    tensor.clone() for _ in projections
-                ]  # safetensors refuses one tensor with two names.
+                # safetensors refuses one tensor with two names.
+                pieces = [tensor.clone() for _ in projections]
             else:
                 pieces = list(tensor.chunk(len(projections)))
             for projection, piece in zip(projections, pieces, strict=True):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from modelopt.torch.export import quant_aware_conversion, quant_utils, unified_export_hf
+from modelopt.torch.export import quant_utils, unified_export_hf
 from modelopt.torch.export.layer_utils import sync_moe_gate_up_amax
 from modelopt.torch.export.model_utils import TiedWeightMap
 from modelopt.torch.export.registry import ExportContext
@@ -16,10 +16,9 @@ from torch import nn
 from clusterq_ptq.linears import conv1d_weights, turn_conv1d_weights
 from clusterq_ptq.modelopt_private.expert_packing import pack_experts
 from clusterq_ptq.modelopt_private.experts import stacks_in
-from clusterq_ptq.modelopt_private.source_names import is_reversible
+from clusterq_ptq.modelopt_private.source_names import with_source_names
+from clusterq_ptq.number_formats import E4M3_MAX
 from clusterq_ptq.storage.checkpoint import Tensors
-
-_KV_CACHE_MAXIMUM = 448  # ModelOpt's own export divides the cache's maxima by this, the largest FP8 value.
 
 
 class ModelOptPacker:
@@ -29,7 +28,6 @@ class ModelOptPacker:
         self._model = model
         dtype = unified_export_hf._resolve_export_dtype(model, None)
         self._context = ExportContext(model=model, dtype=dtype, model_type=model.config.model_type)
-        self._reversible = is_reversible(model)
         self._conv1d_weights = conv1d_weights(model)
         # Taken now, while every layer still has its quantizers.
         self._quant_config = quant_utils.get_quant_config(model)
@@ -51,18 +49,11 @@ class ModelOptPacker:
         _reconstruct_fused_moe_linear(part)
         tensors = quant_utils.postprocess_state_dict(
             part.state_dict(prefix=prefix) | experts,
-            _KV_CACHE_MAXIMUM,
+            E4M3_MAX,  # ModelOpt's own export divides the cache's maxima by this.
             self._kv_format,
             tied_map=TiedWeightMap(self._model),
         )
-        tensors = turn_conv1d_weights(tensors, self._conv1d_weights)
-        if not self._reversible:
-            return dict(tensors)
-        return dict(
-            quant_aware_conversion.revert_weight_conversion_quant_aware(
-                self._model, tensors, unmatched_merges=[]
-            )
-        )
+        return with_source_names(self._model, turn_conv1d_weights(tensors, self._conv1d_weights))
 
 
 @contextlib.contextmanager

@@ -36,17 +36,14 @@ class LocalHessians:
         self._names = {module: name for name, module in part.named_modules()}
         self._part = part
         self._accumulators: dict[str, Any] = {}
-        self._capture: Any = (
-            None  # It adds a weight's inputs, and is there once the Hessians' pass has begun.
-        )
+        # It adds a weight's inputs, and is there once the Hessians' pass has begun.
+        self._capture: Any = None
         self._current = ""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        register, accumulator_class = (
-            model_calib._register_weight_input_hooks,
-            model_calib._LocalHessianAccumulator,
-        )
+        register = model_calib._register_weight_input_hooks
+        accumulator_class = model_calib._LocalHessianAccumulator
 
         def register_and_note(model: Any, names: Any, capture: Any, **options: Any) -> Any:
             def note(quantizer: Any, weight: torch.Tensor, inputs: torch.Tensor) -> None:
@@ -80,11 +77,10 @@ class LocalHessians:
         module: Any
         for module in self._part.modules():
             if hasattr(module, "iter_weights_for_calibration"):
-                weights |= {
-                    self._names[each]: weight for weight, each in module.iter_weights_for_calibration()
-                }
+                for weight, quantizer in module.iter_weights_for_calibration():
+                    weights[self._names[quantizer]] = weight
         for name in {key.partition(":")[0] for key in sums}:
-            if name not in self._accumulators:
+            if name not in self._accumulators:  # Only other ranks had tokens for it.
                 weight = weights[name]
                 self._capture(self._part.get_submodule(name), weight, weight.new_zeros(1, weight.shape[1]))
             self._accumulators[name].hessian_per_block = sums[f"{name}:blocks"]

@@ -36,9 +36,13 @@ def replace_block_kernels(
 
 @contextlib.contextmanager
 def without_compiled_extensions() -> Iterator[None]:
-    """Make integers and FP8 take ModelOpt's own plain-torch code, as they do when a build has failed."""
+    """Make integers and FP8 take ModelOpt's own plain-torch code, as they do when a build has failed.
+
+    Stacked NVFP4 experts would go straight to a Triton kernel, past `replace_block_kernels`.
+    """
     with (
         patch.object(extensions.get_cuda_ext, "extension", None, create=True),
         patch.object(extensions.get_cuda_ext_fp8, "extension", None, create=True),
+        patch.object(tensor_quant, "DISABLE_TRITON_KERNEL", True),
     ):
         yield

@@ -49,9 +49,8 @@ class Saver:
         """Write the next layer's inputs, and make this the last save. This is a collective."""
         ranks, workspace = self._job.ranks, self._job.workspace
         files = self._weight_files[:layers_done]
-        own_files = self._write_activations(layers_done, progress) + self._write_shared_state(
-            layers_done, progress
-        )
+        own_files = self._write_activations(layers_done, progress)
+        own_files += self._write_shared_state(layers_done, progress)
         for files_of_rank in ranks.gather(own_files):
             files += files_of_rank
 

@@ -33,7 +33,7 @@ from clusterq_ptq.sources.streaming import StreamedLayers, UnsharedLayers, readi
 from clusterq_ptq.sources.walk import LayerSource, move, outside_on_host
 from clusterq_ptq.spec.events import EventKind
 from clusterq_ptq.spec.methods import METHODS
-from clusterq_ptq.storage.checkpoint import write_index, write_tensors
+from clusterq_ptq.storage.checkpoint import numbered_files, write_index, write_tensors
 
 
 @dataclass
@@ -63,11 +63,7 @@ class SequentialPipeline:
         self._layer_count = len(skeleton.layers)
         self._first_layer = min(job.resumed.layers_done, self._layer_count)
         # There is one file for each layer, and a last one for what lies outside the layers.
-        file_count = self._layer_count + 1
-        self._files = [
-            job.workspace.checkpoint / f"model-{number:05}-of-{file_count:05}.safetensors"
-            for number in range(1, file_count + 1)
-        ]
+        self._files = numbered_files(job.workspace.checkpoint, self._layer_count + 1)
         self._saver = Saver(job, self._files, calls.probe)
         self._progress = Progress(dict(job.resumed.idle_experts))
         self._is_sharded = False
@@ -80,19 +76,20 @@ class SequentialPipeline:
             batch_numbers = job.ranks.share(range(len(job.samples.batches)))
         layers_left = range(self._first_layer, self._layer_count)
         self._is_sharded = self._needs_samples and all(job.ranks.gather(job.placement.can_shard))
+        steps_to_load = len(batch_numbers) + (len(layers_left) if self._is_sharded else 0)
 
         with contextlib.ExitStack() as during_layers:
-            with events.phase("load", len(batch_numbers) + (len(layers_left) if self._is_sharded else 0)):
+            with events.phase("load", steps_to_load):
                 self._embed_samples(batch_numbers)
                 self._saver.restore(self._progress)
                 during_layers.enter_context(outside_on_host(self._skeleton))
                 layers = during_layers.enter_context(contextlib.closing(self._open_layers(layers_left)))
-                self._note_placement(job.ranks.gather(job.stash.farthest_place))
+                self._note_placement()
             with events.phase("calibrate", self._layer_count, done=self._first_layer):
                 if self._first_layer:
                     events.say(f"resuming after layer {self._first_layer} of {self._layer_count}")
                 self._quantize_layers(layers)
-                self._note_placement(job.ranks.gather(job.stash.farthest_place))
+                self._note_placement()
         with events.phase("export"):
             if has_parts_left:
                 self._quantize_outside_layers()
@@ -124,11 +121,14 @@ class SequentialPipeline:
             return StreamedLayers(skeleton, reader, ranks, order)
         return UnsharedLayers(reader, ranks, order)
 
-    def _note_placement(self, places_by_rank: list[str]) -> None:
-        """Tell the log and the events where the layers are, and the activations of the rank with least room."""
+    def _note_placement(self) -> None:
+        """Tell the log and the events where the layers are, and the activations of the rank with least room.
+
+        This is a collective.
+        """
         events = self._job.events
         layers = "sharded" if self._is_sharded else "streamed"
-        activations = max(places_by_rank, key=PLACES.index)
+        activations = max(self._job.ranks.gather(self._job.stash.farthest_place), key=PLACES.index)
         if (layers, activations) != (events.layer_placement, events.activation_placement):
             events.layer_placement, events.activation_placement = layers, activations
             how = "sharded with FSDP2" if self._is_sharded else "streamed from disk"
@@ -142,15 +142,8 @@ class SequentialPipeline:
             layer = _Layer(index, algorithm)
             idle_experts = self._calibrate(layer, layers) if self._needs_samples else {}
 
-            # Clocks and signals differ between ranks, so they agree here on whether to save and to stop.
-            votes = (self._saver.is_due(), job.signals.stop_requested)
-            messages = ranks.gather((idle_experts, algorithm.fallback_experts, *votes))
-            idle_by_rank, fallbacks_by_rank, save_votes, stop_votes = zip(*messages, strict=True)
-            self._progress.idle_experts |= idle_on_all_ranks(idle_by_rank)
-            self._note_fallbacks(fallbacks_by_rank)
             done = index + 1
-            must_stop = any(stop_votes)
-            must_save = must_stop or any(save_votes) or done in job.workspace.restart_layers
+            must_save, must_stop = self._confer(done, idle_experts, algorithm.fallback_experts)
 
             if reading_rank(index, ranks) == ranks.rank:
                 kept = layer
@@ -181,11 +174,20 @@ class SequentialPipeline:
         give_each_expert_a_quantizer(module)
         return self._algorithm_class(module, prefix, self._job.recipe, self._job.ranks)
 
-    def _note_fallbacks(self, fallbacks_by_rank: tuple[dict[str, list[int]], ...]) -> None:
-        noted = self._progress.fallback_experts
-        for fallbacks in fallbacks_by_rank:
-            for name, experts in fallbacks.items():
-                noted[name] = sorted({*noted.get(name, ()), *experts})
+    def _confer(self, done: int, idle: IdleExperts, fallbacks: dict[str, list[int]]) -> tuple[bool, bool]:
+        """Merge what the ranks saw of a layer's experts, and agree whether to save and whether to stop.
+
+        Their clocks and signals differ. This is a collective.
+        """
+        job, progress = self._job, self._progress
+        messages = job.ranks.gather((idle, fallbacks, self._saver.is_due(), job.signals.stop_requested))
+        idle_by_rank, fallbacks_by_rank, save_votes, stop_votes = zip(*messages, strict=True)
+        progress.idle_experts |= idle_on_all_ranks(idle_by_rank)
+        for of_rank in fallbacks_by_rank:
+            for name, experts in of_rank.items():
+                progress.fallback_experts[name] = sorted({*progress.fallback_experts.get(name, ()), *experts})
+        must_stop = any(stop_votes)
+        return must_stop or any(save_votes) or done in job.workspace.restart_layers, must_stop
 
     def _calibrate(self, layer: _Layer, layers: LayerSource) -> IdleExperts:
         """Run the algorithm, and leave the next layer's inputs in the batches. This is a collective."""
@@ -198,7 +200,7 @@ class SequentialPipeline:
             return batch.through(module, layer.index)
 
         inputs = self._inputs(layer.algorithm.module, forward, Feed)
-        idle_experts = _calibrate(layer.algorithm, inputs)
+        idle_experts = _run_algorithm(layer.algorithm, inputs)
         if self._method.feeds_quantized_outputs:
             _finish(layer.algorithm)
             layer.is_finished = True
@@ -218,9 +220,8 @@ class SequentialPipeline:
             if original_batch := self._progress.original_batches.get(number):
                 original = feed_class(original_batch, part, forward)
             feeds.append(feed_class(batch, part, forward, original))
-        return Inputs(
-            feeds, LastFeed(self._calls.probe.fork(), part, not_watching()(forward)), self._job.stash
-        )
+        probe = LastFeed(self._calls.probe.fork(), part, not_watching()(forward))
+        return Inputs(feeds, probe, self._job.stash)
 
     def _export(self, layer: _Layer, layers: LayerSource) -> None:
         module, prefix = layer.algorithm.module, layer.algorithm.prefix
@@ -244,7 +245,9 @@ class SequentialPipeline:
         with self._calls.outside_layers() as (model, run_model):
             algorithm = self._new_algorithm(model, "")
             if self._needs_samples and algorithm.needs_samples(model, job.recipe):
-                _calibrate(algorithm, self._inputs(model, lambda _, batch: run_model(batch).logits, LastFeed))
+                _run_algorithm(
+                    algorithm, self._inputs(model, lambda _, batch: run_model(batch).logits, LastFeed)
+                )
             self._progress.batches.clear()
             self._progress.original_batches.clear()
             # The rank after the one with the last layer is the likeliest to be idle.
@@ -258,7 +261,7 @@ class SequentialPipeline:
         self._exporter.write_config(self._packer.declared)
 
 
-def _calibrate(algorithm: Algorithm, inputs: Inputs) -> IdleExperts:
+def _run_algorithm(algorithm: Algorithm, inputs: Inputs) -> IdleExperts:
     """Run the algorithm, and return the experts that got none of this rank's tokens."""
     _stop_measuring(algorithm.module)  # What is measured is for the algorithm to say.
     with watching_experts(algorithm.module, algorithm.prefix) as idle_experts:

@@ -115,6 +115,8 @@ def _load_sharded(job: QuantizationJob, skeleton: Skeleton) -> Any:
 def _load_whole(job: QuantizationJob, skeleton: Skeleton) -> Any:
     """Load the model, spread over all the GPUs that this process sees."""
     gpus = job.ranks.gpus
+    if gpus:
+        torch.cuda.empty_cache()  # The driver counts as taken what torch has kept of earlier models.
     max_memory = {}
     for gpu in gpus:
         free_bytes, _ = torch.cuda.mem_get_info(gpu)

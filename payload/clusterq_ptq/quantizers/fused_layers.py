@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from clusterq_ptq.modelopt_private.formats import layer_format
+from clusterq_ptq.modelopt_private.formats import first_stage, layer_format
 from clusterq_ptq.spec.layers import fused_group
 
 # As in `q_proj.weight_quantizer`, or in `experts.down_proj_weight_quantizers.7` for a stack of experts.
@@ -24,6 +24,19 @@ class LayerQuantizers:
     name: str
     weights: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)
+
+    def input_in(self, model: nn.Module) -> Any:
+        """Return the quantizer of the layer's input, or None if it has none."""
+        return model.get_submodule(self.inputs[0]) if self.inputs else None
+
+
+@dataclass(frozen=True)
+class _Member:
+    """One weight of a fused group, with its two quantizers."""
+
+    layer: LayerQuantizers
+    weight: Any
+    inputs: Any
 
 
 def quantized_layers(model: nn.Module) -> list[LayerQuantizers]:
@@ -63,37 +76,34 @@ def _widen(model: Any, group: list[LayerQuantizers]) -> list[str]:
     """Give a group the format of its widest member, and return the names of the layers that changed."""
     members = []
     for layer in group:
-        inputs = model.get_submodule(layer.inputs[0]) if layer.inputs else None
         for name in layer.weights:
-            members.append((layer, model.get_submodule(name), inputs))
+            members.append(_Member(layer, model.get_submodule(name), layer.input_in(model)))
     if len(members) == 1:
         return []
     # The weights' width decides, and between equals that of the inputs.
-    _, widest_weight, widest_inputs = max(members, key=lambda member: (_bits(member[1]), _bits(member[2])))
-    wanted = _format(widest_weight, widest_inputs)
-    differing = {}
-    for layer, weight, inputs in members:
-        if _format(weight, inputs) != wanted:
-            differing[layer.name] = layer
+    widest = max(members, key=lambda member: (_bits(member.weight), _bits(member.inputs)))
+    wanted = _format(widest)
+    differing = {member.layer.name: member.layer for member in members if _format(member) != wanted}
     for layer in differing.values():
         for name in layer.weights:
-            model.set_submodule(name, copy.deepcopy(widest_weight))
-        if widest_inputs:
+            model.set_submodule(name, copy.deepcopy(widest.weight))
+        if widest.inputs:
             for name in layer.inputs:
-                model.set_submodule(name, copy.deepcopy(widest_inputs))
+                model.set_submodule(name, copy.deepcopy(widest.inputs))
     return list(differing)
 
 
-def _format(weight: Any, inputs: Any) -> tuple[dict[str, Any], int] | None:
+def _format(member: _Member) -> tuple[dict[str, Any], int] | None:
     """ModelOpt calls a layer FP8 whether or not its inputs are quantized, so their width counts too."""
-    return (layer_format(weight, inputs), _bits(inputs)) if weight.is_enabled else None
+    if not member.weight.is_enabled:
+        return None
+    return layer_format(member.weight, member.inputs), _bits(member.inputs)
 
 
 def _bits(quantizer: Any) -> int:
     if quantizer is None or not quantizer.is_enabled:
         return _UNQUANTIZED_BITS
-    first_stage: Any = quantizer[0] if isinstance(quantizer, nn.Sequential) else quantizer
-    bits = first_stage.num_bits
+    bits = first_stage(quantizer).num_bits
     if isinstance(bits, str):  # a GGML type, such as iq2_xs or q8_0
         return int(re.findall(r"\d+", bits)[0])
     if isinstance(bits, int):

@@ -80,6 +80,12 @@ def named_quantizers(module: nn.Module) -> dict[str, Any]:
     return {name: child for name, child in module.named_modules() if isinstance(child, TensorQuantizer)}
 
 
+def cache_quantizers(part: nn.Module) -> dict[str, Any]:
+    """Return the quantizers of keys and values, switched on or not."""
+    suffixes = ("k_bmm_quantizer", "v_bmm_quantizer")
+    return {name: module for name, module in part.named_modules() if name.endswith(suffixes)}
+
+
 def quantizes_anything(module: nn.Module) -> bool:
     return any(quantizer.is_enabled for quantizer in named_quantizers(module).values())
 

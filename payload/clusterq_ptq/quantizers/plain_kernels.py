@@ -12,7 +12,7 @@ from clusterq_ptq.modelopt_private.kernels import (
 )
 from clusterq_ptq.number_formats import (
     E2M1_MAX,
-    E4M3_MAX,
+    NVFP4_RANGE,
     mx_round_trip,
     nvfp4_blocks_round_trip,
     nvfp4_round_trip,
@@ -42,7 +42,7 @@ def _dynamic_blocks(
     *_: object,
 ) -> torch.Tensor:
     if (bits, exponent_bits, scale_exponent_bits) == (4, 2, 4) and amax is not None:
-        return nvfp4_round_trip(values, amax.float().amax() / (E2M1_MAX * E4M3_MAX), block_size)
+        return nvfp4_round_trip(values, amax.float().amax() / NVFP4_RANGE, block_size)
     if (bits, exponent_bits) in ((4, 2), (8, 4)) and scale_exponent_bits == 8:
         return mx_round_trip(values, bits, block_size)
     if values.is_cuda:

@@ -14,13 +14,12 @@ from clusterq_ptq.search.backward import BackwardWalk, NoGradients, run_layer, s
 from clusterq_ptq.search.summary import digits
 from clusterq_ptq.sources.layer_calls import LayerCalls, NotSequential
 from clusterq_ptq.sources.walk import open_layers, put_outside
+from clusterq_ptq.spec.chunks import ATTRIBUTION_WALK
 from clusterq_ptq.spec.report import SensitivityReport
 from clusterq_ptq.spec.schemes import UNQUANTIZED
 from clusterq_ptq.validation.arithmetic import Arithmetic
 from clusterq_ptq.validation.read_back import ReadBack
 from clusterq_ptq.validation.reader import ExportReader
-
-_FEWEST_TOKENS, _MOST_TOKENS = 512, 4096
 
 
 def attribute(job: QuantizationJob, reader: ExportReader) -> list[SensitivityReport]:
@@ -59,7 +58,7 @@ def _measure(job: QuantizationJob, read_back: ReadBack, calls: LayerCalls) -> di
     # One plain product an expert, which the rounding of inputs can see.
     skeleton.model.set_experts_implementation("eager")
     as_served = Arithmetic(skeleton, read_back.exported.roundings())
-    walk = BackwardWalk(job, skeleton, calls, some_of(job.samples.held_out, _FEWEST_TOKENS, _MOST_TOKENS))
+    walk = BackwardWalk(job, skeleton, calls, some_of(job.samples.held_out, ATTRIBUTION_WALK))
     last_first = range(len(skeleton.layers))[::-1]
     with open_layers(skeleton, job.ranks, last_first, read_back.export_reader()) as exported:
         for index in walk.layers():

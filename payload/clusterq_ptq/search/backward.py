@@ -9,7 +9,6 @@ The layers' inputs wait on disk, so memory does not grow with the depth, and a s
 
 import contextlib
 import json
-import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,6 +24,7 @@ from clusterq_ptq.search.products import ProductLog
 from clusterq_ptq.sources.layer_calls import Batch, LayerCalls
 from clusterq_ptq.sources.skeleton import Skeleton
 from clusterq_ptq.sources.walk import fetch_layers, outside_on_host
+from clusterq_ptq.spec.chunks import LONGEST_WALKED_SAMPLE, WalkSize
 from clusterq_ptq.spec.errors import is_machine_fault, is_out_of_memory, one_line
 from clusterq_ptq.spec.events import EventKind
 from clusterq_ptq.storage.checkpoint import Checkpoint, write_tensors
@@ -33,10 +33,6 @@ from clusterq_ptq.storage.workspace import Save
 
 # The logits of so many tokens are held in 32 bits at once.
 _TOKENS_AT_ONCE = 256
-# A walk takes this share of the tokens that it is offered.
-_SHARE_OF_TOKENS = 0.25
-_MOST_SAMPLES = 64
-_LONGEST_SAMPLE = 1024
 
 
 class NoGradients(Exception):
@@ -52,11 +48,10 @@ class Trace:
     gradient: torch.Tensor  # At the output.
 
 
-def some_of(samples: Sequence[Tokens], fewest_tokens: int, most_tokens: int) -> list[Tokens]:
+def some_of(samples: Sequence[Tokens], size: WalkSize) -> list[Tokens]:
     """Return enough samples for a walk, evenly spread over these, which may be sorted by length."""
-    wanted = min(max(_SHARE_OF_TOKENS * sum(map(len, samples)), fewest_tokens), most_tokens)
-    cut = [sample[:_LONGEST_SAMPLE] for sample in samples]
-    count = min(math.ceil(len(cut) * wanted / sum(map(len, cut))), len(cut), _MOST_SAMPLES)
+    cut = [sample[:LONGEST_WALKED_SAMPLE] for sample in samples]
+    count = size.samples(len(cut), sum(map(len, samples)), sum(map(len, cut)))
     return [cut[number * len(cut) // count] for number in range(count)]
 
 

@@ -6,15 +6,16 @@ later inputs do not predict: the residual of a regression. A Cholesky factor of 
 those residuals at once. Multiplied with the error of plain rounding, they give the error of GPTQ.
 """
 
+import math
+
 import torch
 
 from clusterq_ptq.runtime.collectives import sum_across_ranks
 from clusterq_ptq.runtime.ranks import Ranks
+from clusterq_ptq.spec.chunks import WIDEST_PRICED_BLOCK
 
 # Of the Hessian's median diagonal entry, and of each entry itself.
 _DAMPING, _OWN_DAMPING = 0.1, 1e-3
-# Wider inputs are taken in blocks, which bounds the memory.
-_WIDEST_BLOCK = 4096
 _MOST_LEVERAGE = 0.95
 
 
@@ -24,7 +25,7 @@ def residuals(inputs: torch.Tensor, ranks: Ranks, share_of_tokens: float) -> tor
     `share_of_tokens` is how many tokens all the ranks have here, against those that GPTQ will get.
     """
     result = torch.empty_like(inputs)
-    blocks = -(-inputs.shape[1] // _WIDEST_BLOCK)
+    blocks = math.ceil(inputs.shape[1] / WIDEST_PRICED_BLOCK)
     for block, out in zip(inputs.tensor_split(blocks, 1), result.tensor_split(blocks, 1), strict=True):
         values = block.float()
         hessian = values.T @ values

@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import nn
 
-from clusterq_ptq.number_formats import E2M1_MAX, E4M3_MAX, nvfp4_round_trip, round_e4m3
+from clusterq_ptq.number_formats import E4M3_MAX, NVFP4_RANGE, nvfp4_round_trip, round_e4m3
 from clusterq_ptq.spec.schemes import Scaling, Scheme
 
 # Rounding takes several copies in 32 bits, so a large weight goes in slices of about this many values.
@@ -38,7 +38,7 @@ def _round_trip(
 ) -> torch.Tensor:
     size = scheme.group_size or values.shape[-1]
     if scaling == Scaling.TENSOR_GROUP:
-        return nvfp4_round_trip(values, largest.unsqueeze(-1) / (E2M1_MAX * E4M3_MAX), size)
+        return nvfp4_round_trip(values, largest.unsqueeze(-1) / NVFP4_RANGE, size)
     if scaling == Scaling.TENSOR:
         return _round_elements(values, largest, scheme)
 

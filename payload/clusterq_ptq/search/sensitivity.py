@@ -18,6 +18,7 @@ from clusterq_ptq.search.products import Product, ProductLog, Tap
 from clusterq_ptq.search.rounding import input_error, weight_error
 from clusterq_ptq.sources.layer_calls import LayerCalls
 from clusterq_ptq.sources.skeleton import Skeleton
+from clusterq_ptq.spec.chunks import SEARCH_WALK
 from clusterq_ptq.spec.errors import JobError
 from clusterq_ptq.spec.layers import fused_group
 from clusterq_ptq.spec.methods import display_name
@@ -26,7 +27,6 @@ from clusterq_ptq.spec.search_space import Group, Matrix, SearchSpace
 from clusterq_ptq.storage.workspace import Save
 from clusterq_ptq.validation.kv_cache import attention_modules
 
-_FEWEST_TOKENS, _MOST_TOKENS = 1024, 8192
 _CACHE = "cache"
 
 _Sums = dict[str, torch.Tensor]
@@ -67,7 +67,7 @@ def measure_costs(
     This is a collective, which goes on from the save.
     """
     calibration = [sample for batch in job.samples.batches for sample in batch]
-    samples = some_of(calibration, _FEWEST_TOKENS, _MOST_TOKENS)
+    samples = some_of(calibration, SEARCH_WALK)
     share_of_tokens = sum(map(len, samples)) / sum(map(len, calibration))
     pricer = _Pricer(job, skeleton, _GAINS.get(display_name(job.recipe.method), _Gain()), share_of_tokens)
     attentions = attention_modules(skeleton.model) if cache else {}
@@ -213,9 +213,8 @@ def _price_cache(cached: list[tuple[torch.Tensor, Tap]], cache: str) -> torch.Te
 def _require_finite(costs: dict[str, float], prefix: str) -> None:
     if all(map(math.isfinite, costs.values())):
         return
-    error = JobError(
+    raise JobError(
         f"The unquantized model gives NaN or infinity in its output, or in the gradient at {prefix.rstrip('.')}.",
         "Check the checkpoint; if its dtype is float16, try bfloat16 in config.json.",
+        said_by_rank_zero=True,
     )
-    error.said_by_rank_zero = True
-    raise error

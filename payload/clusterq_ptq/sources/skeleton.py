@@ -40,9 +40,9 @@ class Skeleton:
         self._templates: list[Tensors] = [{} for _ in range(self.outside + 1)]
         for target in self.names.sources:
             template = torch.empty_like(state[target], device="meta")
-            self._templates[self._part_of(target)][target] = template
+            self._templates[self.part_of(target)][target] = template
 
-    def _part_of(self, name: str) -> int:
+    def part_of(self, name: str) -> int:
         for index, prefix in enumerate(self.prefixes):
             if name.startswith(prefix):
                 return index
@@ -72,14 +72,6 @@ class Skeleton:
             f"{name}.weight" for name, module in self.model.named_modules() if isinstance(module, nn.Linear)
         }
         return {key for key, target in self.names.targets.items() if target in weights}
-
-    def read(self, part: int) -> Tensors:
-        """Read a part's weights from the source, renamed and fused as the model holds them."""
-        stored = self.source.read(self.keys(part))
-        weights = {}
-        for name, template in self._templates[part].items():
-            weights[name] = self.assemble(name, template, stored.__getitem__)
-        return weights
 
     def assemble(self, name: str, template: torch.Tensor, get: Callable[[str], torch.Tensor]) -> torch.Tensor:
         """Build one of the model's weights from the tensors that `get` gives for the checkpoint's names."""

@@ -27,13 +27,12 @@ class LayerSource(Protocol):
 
 
 def open_layers(
-    skeleton: Skeleton, ranks: Ranks, order: Sequence[int], reader: PartReader | None = None
+    skeleton: Skeleton, ranks: Ranks, order: Sequence[int], reader: PartReader
 ) -> contextlib.closing[LayerSource]:
     """Return a source of layers that will be fetched in this order. This is a collective.
 
     Layers that come more than once are sharded if they leave half the memory free, and so read only once.
     """
-    reader = reader or source_reader(skeleton)
     layers = set(order)
     if ranks.world_size > 1 and len(layers) < len(order):
         shard_bytes = sum(skeleton.part_bytes(index) for index in layers) / ranks.world_size
@@ -42,11 +41,9 @@ def open_layers(
     return contextlib.closing(StreamedLayers(skeleton, reader, ranks, order))
 
 
-def fetch_layers(
-    skeleton: Skeleton, ranks: Ranks, order: Sequence[int], reader: PartReader | None = None
-) -> Iterator[tuple[int, Tensors]]:
+def fetch_layers(skeleton: Skeleton, ranks: Ranks, order: Sequence[int]) -> Iterator[tuple[int, Tensors]]:
     """Yield each layer's index and weights, which are valid until the next step. This is a collective."""
-    with open_layers(skeleton, ranks, order, reader) as source:
+    with open_layers(skeleton, ranks, order, source_reader(skeleton)) as source:
         for index in order:
             weights = source.fetch(index)
             yield index, weights
@@ -55,9 +52,9 @@ def fetch_layers(
             release_freed_memory()
 
 
-def put_outside(skeleton: Skeleton, ranks: Ranks, reader: PartReader | None = None) -> None:
+def put_outside(skeleton: Skeleton, ranks: Ranks) -> None:
     """Put in the embeddings, the final norm and the head, which one rank reads. This is a collective."""
-    skeleton.put_outside(partial(read_on_one_rank, skeleton, ranks, reader or source_reader(skeleton)))
+    skeleton.put_outside(partial(read_on_one_rank, skeleton, ranks, source_reader(skeleton)))
 
 
 @contextlib.contextmanager

@@ -5,11 +5,22 @@ It follows from the shapes alone, and not from what is free, so that a resumed r
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 _FP32 = 4
 _MIB = 2**20
 
-# The solver of GPTQ.
+# The weights that are packed in one call. compressed-tensors holds about five copies of them, in 32 bits.
+COMPRESSED_AT_ONCE = 2**25
+# No more logits than this are made at once. About five tensors of that size are alive together.
+LOGITS_A_CHUNK = 2**24
+# A backward walk cuts its samples to this length.
+LONGEST_WALKED_SAMPLE = 1024
+_MOST_WALKED_SAMPLES = 64
+# The search takes wider inputs than this in blocks, each with a Hessian of its own.
+WIDEST_PRICED_BLOCK = 4096
+
+# The rest is for the solver of GPTQ.
 # The Hessian, its reordered copy, its factor, and one of them while it is being reversed. Then what
 # `best` aims at, for two halves of the tokens.
 _HESSIAN_COPIES = 6
@@ -22,6 +33,27 @@ _ROWS_BYTES = 4096 * _MIB
 _LEAST_EXPERT_BYTES, _MOST_EXPERT_BYTES = 64 * _MIB, 4096 * _MIB
 # The tokens of a batch of experts are taken in tiles of so many values.
 TILE_ELEMENTS = 2**25
+
+
+@dataclass(frozen=True)
+class WalkSize:
+    """A backward walk takes a quarter of the tokens that it is offered, within these bounds."""
+
+    fewest_tokens: int
+    most_tokens: int
+
+    def samples(self, offered: int, tokens: int, tokens_once_cut: int) -> int:
+        """Return how many of the offered samples it takes."""
+        wanted = min(max(tokens / 4, self.fewest_tokens), self.most_tokens)
+        return min(math.ceil(offered * wanted / tokens_once_cut), offered, _MOST_WALKED_SAMPLES)
+
+
+SEARCH_WALK = WalkSize(1024, 8192)
+ATTRIBUTION_WALK = WalkSize(512, 4096)
+
+
+def held_out_batch_tokens(batch_size: int, seq_len: int) -> int:
+    return max(batch_size * seq_len, 512)
 
 
 def rows_at_a_time(columns: int) -> int:

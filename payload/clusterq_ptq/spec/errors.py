@@ -37,11 +37,15 @@ class JobError(Exception):
 
     code = ErrorCode.FAILED
     exit_status = 1
-    # Every rank raises this same error, so only rank 0 prints it.
-    said_by_rank_zero = False
 
     def __init__(
-        self, cause: str, fix: str = "", *, code: ErrorCode | None = None, origin: str | None = None
+        self,
+        cause: str,
+        fix: str = "",
+        *,
+        code: ErrorCode | None = None,
+        origin: str | None = None,
+        said_by_rank_zero: bool = False,
     ) -> None:
         super().__init__(f"{cause} {fix}" if fix else cause)
         # The login node shows the two apart.
@@ -49,6 +53,8 @@ class JobError(Exception):
         self.fix = fix
         self.code = code or self.code
         self._origin = origin
+        # Every rank raises this same error, so only rank 0 prints it.
+        self.said_by_rank_zero = said_by_rank_zero
 
     @property
     def origin(self) -> str | None:

@@ -1,4 +1,4 @@
-"""The export formats, and all that is known of each without torch. Nothing else compares a format's name."""
+"""The export formats, and all that is known of each without torch."""
 
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Mapping

@@ -38,9 +38,10 @@ _ELEMENT_TYPES = {"4": "int4", "8": "int8", "21": "fp4", "43": "fp8"}
 def number_format(settings: Mapping[Any, Any]) -> str:
     """Return the name of a quantizer's format, such as nvfp4. A GGML type or an unusual width goes by its bits."""
     bits, blocks = settings.get("num_bits"), settings.get("block_sizes")
-    is_ggml = isinstance(bits, str) and "_" in bits
-    if is_ggml or _digits(bits) not in _ELEMENT_TYPES:
-        return str(bits) if is_ggml else f"{bits}-bit"
+    if isinstance(bits, str) and "_" in bits:  # such as q8_0
+        return bits
+    if _digits(bits) not in _ELEMENT_TYPES:
+        return f"{bits}-bit"
     scale_bits = blocks.get("scale_bits") if isinstance(blocks, dict) else None
     return _SCALE_PREFIXES.get(_digits(scale_bits), "") + _ELEMENT_TYPES[_digits(bits)]
 

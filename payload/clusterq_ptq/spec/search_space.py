@@ -90,8 +90,10 @@ class SearchSpace:
     def readable_experts(self) -> list[dict[str, str]]:
         """Return each way to give all experts one scheme that transformers reads. A dense model has none."""
         experts = [group for group in self.groups if group.name.endswith(".experts")]
+        if not experts:
+            return []
         ways = []
-        for name, scheme in SCHEMES.items() if experts else ():
+        for name, scheme in SCHEMES.items():
             if scheme.family in EXPERTS_IN_TRANSFORMERS and all(name in group.sizes for group in experts):
                 ways.append({group.name: name for group in experts})
         return ways

@@ -54,7 +54,10 @@ def fit_widths(family: str, shapes: Shapes, parameters: int, target: Target) -> 
 
     fitting: dict[str, tuple[int, int]] = {}
     for layer, shape in shapes.items():
-        misfit_groups.get(fused_group(layer), fitting)[layer] = shape
+        if fused_group(layer) in misfit_groups:
+            misfit_groups[fused_group(layer)][layer] = shape
+        else:
+            fitting[layer] = shape
     others: dict[str, Scheme] = {}
     for group in misfit_groups.values():
         others |= dict.fromkeys(group, _substitute(family, group, target))

@@ -8,7 +8,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from clusterq_ptq.spec.chunks import TILE_ELEMENTS, experts_a_rank, rows_at_a_time
+from clusterq_ptq.spec.chunks import (
+    ATTRIBUTION_WALK,
+    COMPRESSED_AT_ONCE,
+    LOGITS_A_CHUNK,
+    LONGEST_WALKED_SAMPLE,
+    SEARCH_WALK,
+    TILE_ELEMENTS,
+    WIDEST_PRICED_BLOCK,
+    experts_a_rank,
+    held_out_batch_tokens,
+    rows_at_a_time,
+)
 from clusterq_ptq.spec.model_sizes import LayerSizes, ModelSizes, Shape
 from clusterq_ptq.spec.work import Work
 
@@ -19,13 +30,10 @@ _EAGER_ATTENTION = ("gpt_oss", "bloom", "gptj")
 # These are the bytes that packing takes for each weight in hand.
 _MODELOPT_PACKING = {"fp8": 5, "nvfp4": 14, "mxfp4": 47, "int4": 8}
 _OTHER_PACKING = 17
-_MOST_COMPRESSED_AT_ONCE = 2**25
 _DECODING = 16
 
 _HELD_OUT_SAMPLES, _PROMPT_TOKENS = 32, 400
-_FEWEST_TOKENS_A_BATCH = 512
-_LOGITS_A_CHUNK, _BYTES_A_LOGIT = 2**24, 20
-_LONGEST_IN_BACKWARD_WALK = 1024
+_BYTES_A_LOGIT = 20
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class LayerMemory:
         self._sizes, self._layer, self._work = sizes, layer, work
         self.weights = layer.elements * sizes.element_bytes
         self._token = sizes.hidden * sizes.element_bytes
-        self._stream = stream_bytes(sizes, work)
+        self._stream = _stream_bytes(sizes, work)
         self._chosen = sizes.setting("num_experts_per_tok", "top_k_experts", "moe_topk") or 2
         self._widest_input = max((columns for _, columns in layer.dense + layer.expert), default=0)
 
@@ -53,9 +61,8 @@ class LayerMemory:
         if work.method in _HESSIAN_METHODS:
             yield from self._solving(forward + work.batch_tokens * self._token)
         elif work.method == "awq":
-            yield Step(
-                forward + work.batch_tokens * (self._token + _FP32 * self._widest_input), 2 * self._stream
-            )
+            squares = _FP32 * self._widest_input
+            yield Step(forward + work.batch_tokens * (self._token + squares), 2 * self._stream)
         elif work.method.startswith("awq_"):
             yield Step(forward + 17 * self._layer.largest_matrix, 3 * self._stream)
         elif work.needs_samples:
@@ -67,7 +74,7 @@ class LayerMemory:
         matrix = math.prod(max(layer.expert, key=math.prod, default=(0,)))
         stack = layer.experts * matrix
         if work.is_compressed:
-            in_hand = min(max(layer.largest_matrix, stack), _MOST_COMPRESSED_AT_ONCE)
+            in_hand = min(max(layer.largest_matrix, stack), COMPRESSED_AT_ONCE)
             factor = _OTHER_PACKING
         else:
             in_hand = max(layer.largest_matrix, min(stack, max(stack // 16, 2**21), 2**26))
@@ -77,9 +84,8 @@ class LayerMemory:
         # What has been packed of a large stack waits beside it.
         packed = max(stack - in_hand, 0)
         streams = 2 if work.method == "best" else 1
-        return Step(
-            max(factor * in_hand + packed, self._searching_scales()) + self._scales, streams * self._stream
-        )
+        scratch = max(factor * in_hand + packed, self._searching_scales()) + self._scales
+        return Step(scratch, streams * self._stream)
 
     def validation(self) -> Iterator[Step]:
         work = self._work
@@ -94,7 +100,7 @@ class LayerMemory:
         if work.searches:
             yield self._pricing()
         elif work.evaluates:
-            walked = _walked_tokens(work, _HELD_OUT_SAMPLES, 512, 4096)
+            walked = _walked_tokens(work)
             yield Step(4 * walked * self._token + max(decoding, self._backward()))
 
     @property
@@ -138,9 +144,8 @@ class LayerMemory:
         layer, is_nvfp4 = self._layer, "nvfp4" in self._work.weight_formats
         if self._work.method == "modelopt_mse":
             return (36 if is_nvfp4 else 22) * layer.largest_matrix
-        if self._work.method not in ("mse", "awq") or not (
-            self._group_size or "int8" in self._work.weight_formats
-        ):
+        has_scales_to_search = self._group_size or "int8" in self._work.weight_formats
+        if self._work.method not in ("mse", "awq") or not has_scales_to_search:
             return 0
         dense = max(map(math.prod, layer.dense), default=0)
         in_hand = min(max(dense, layer.experts * max(map(math.prod, layer.expert), default=0)), 2**22)
@@ -156,17 +161,17 @@ class LayerMemory:
 
     def _backward(self) -> float:
         """Return one sample's graph with its gradients."""
-        return 2.5 * self._forward(min(self._work.seq_len, _LONGEST_IN_BACKWARD_WALK))
+        return 2.5 * self._forward(min(self._work.seq_len, LONGEST_WALKED_SAMPLE))
 
     def _pricing(self) -> Step:
         """The search keeps every product's inputs and both its gradients, and then rounds one weight at a time."""
         layer, element = self._layer, self._sizes.element_bytes
-        tokens = _walked_tokens(self._work, self._work.samples, 1024, 16384)
+        tokens = _walked_tokens(self._work)
         widths = sum(rows + 2 * columns for rows, columns in layer.dense)
         widths += self._chosen * sum(rows + 2 * columns for rows, columns in layer.expert)
         logged = tokens * (element * widths + 4 * self._token)
         pooled = tokens * (self._chosen if layer.expert else 1) * self._widest_input
-        hessians = 3 * _FP32 * self._widest_input**2 + 10 * pooled
+        hessians = 3 * _FP32 * min(self._widest_input, WIDEST_PRICED_BLOCK) ** 2 + 10 * pooled
         weight = max(layer.largest_matrix, layer.experts * max(map(math.prod, layer.expert), default=0))
         rounding = element * (weight + pooled) + 20 * min(weight, 2**25)
         return Step(logged + max(hessians, rounding, self._backward()))
@@ -225,21 +230,21 @@ def outside_steps(sizes: ModelSizes, work: Work) -> Iterator[Step]:
     """Yield the steps that have the embeddings and the head on the device. `scratch` includes them."""
     token, vocabulary = sizes.hidden * sizes.element_bytes, sizes.setting("vocab_size")
     streams = 2 if work.method == "best" else 1
-    yield Step(sizes.outside_bytes + work.batch_tokens * token, streams * stream_bytes(sizes, work))
+    yield Step(sizes.outside_bytes + work.batch_tokens * token, streams * _stream_bytes(sizes, work))
     if work.evaluates:
         tokens, stashed = _evaluation(sizes, work)
-        logits = _BYTES_A_LOGIT * min(tokens * vocabulary, _LOGITS_A_CHUNK)
-        widened = _FP32 * sizes.hidden * min(tokens, _LOGITS_A_CHUNK // max(vocabulary, 1))
+        logits = _BYTES_A_LOGIT * min(tokens * vocabulary, LOGITS_A_CHUNK)
+        widened = _FP32 * sizes.hidden * min(tokens, LOGITS_A_CHUNK // max(vocabulary, 1))
         yield Step(sizes.outside_bytes + logits + widened + 3 * tokens * token, stashed)
     if work.evaluates or work.searches:
         # The backward walk starts from one sample's logits, with the last layer at hand.
-        length = min(work.seq_len, _LONGEST_IN_BACKWARD_WALK)
+        length = min(work.seq_len, LONGEST_WALKED_SAMPLE)
         logits = vocabulary * (4 * length + 12 * min(length, 256))
-        walked = 2 * token * _walked_tokens(work, work.samples, 1024, 16384 if work.searches else 4096)
+        walked = 2 * token * _walked_tokens(work)
         yield Step(sizes.outside_bytes + sizes.largest_layer_bytes + logits + walked)
 
 
-def stream_bytes(sizes: ModelSizes, work: Work) -> int:
+def _stream_bytes(sizes: ModelSizes, work: Work) -> int:
     """Return the size of one set of a rank's hidden states."""
     return work.own_tokens * sizes.hidden * sizes.element_bytes if work.needs_samples else 0
 
@@ -247,14 +252,15 @@ def stream_bytes(sizes: ModelSizes, work: Work) -> int:
 def _evaluation(sizes: ModelSizes, work: Work) -> tuple[int, int]:
     """Return the tokens in a batch of held-out samples, and the bytes of a rank's hidden states."""
     held_out = _HELD_OUT_SAMPLES * work.seq_len
-    batch = min(max(work.batch_size * work.seq_len, _FEWEST_TOKENS_A_BATCH), held_out)
+    batch = min(held_out_batch_tokens(work.batch_size, work.seq_len), held_out)
     own = batch * math.ceil(held_out / batch / work.world_size) + _PROMPT_TOKENS
     streams = 3 if work.rounds_kv_cache else 2
     return batch, streams * own * sizes.hidden * sizes.element_bytes
 
 
-def _walked_tokens(work: Work, samples: int, fewest: int, most: int) -> int:
-    """Return a rank's tokens in a backward walk, which takes a quarter of the samples, within bounds."""
-    length = min(work.seq_len, _LONGEST_IN_BACKWARD_WALK)
-    wanted = min(max(samples * work.seq_len / 4, fewest), most)
-    return length * math.ceil(min(math.ceil(wanted / length), samples, 64) / work.world_size)
+def _walked_tokens(work: Work) -> int:
+    """Return a rank's tokens in the backward walk: the search's, or else the one that attributes the KL."""
+    size, offered = (SEARCH_WALK, work.samples) if work.searches else (ATTRIBUTION_WALK, _HELD_OUT_SAMPLES)
+    length = min(work.seq_len, LONGEST_WALKED_SAMPLE)
+    samples = size.samples(offered, offered * work.seq_len, offered * length)
+    return length * math.ceil(samples / work.world_size)

@@ -75,6 +75,11 @@ def keys_by_file(entries: dict[str, Entry], keys: Iterable[str]) -> dict[Path, l
     return by_file
 
 
+def numbered_files(folder: Path, count: int) -> list[Path]:
+    """Return the paths that transformers gives to so many files of weights."""
+    return [folder / f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+
 def write_tensors(path: Path, tensors: Tensors) -> None:
     save_file({key: tensor.contiguous().cpu() for key, tensor in tensors.items()}, path, {"format": "pt"})
     flush_to_disk(path)

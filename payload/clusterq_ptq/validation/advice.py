@@ -95,9 +95,8 @@ def _on_activations(quality: Quality, limits: Limits, weight_format: str | None)
     cause = f"With only the weights rounded {_figures(alone)}, so the activations do the harm."
     if weight_format == "MIXED_PRECISION":
         return cause
-    return (
-        f"{cause} Use --recipe {_KINDER_TO_ACTIVATIONS.get(weight_format or '', _EIGHT_BIT_WEIGHTS_ALONE)}."
-    )
+    kinder = _KINDER_TO_ACTIVATIONS.get(weight_format or "", _EIGHT_BIT_WEIGHTS_ALONE)
+    return f"{cause} Use --recipe {kinder}."
 
 
 def _on_layers(quality: Quality, sensitivity: Sequence[SensitivityReport]) -> str | None:

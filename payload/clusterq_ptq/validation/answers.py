@@ -117,9 +117,8 @@ class Answers:
     def _decode(self, tokens: Tokens) -> str:
         # An embedding often has more rows than its tokenizer has tokens.
         known = len(self._tokenizer)
-        return str(
-            self._tokenizer.decode([token for token in tokens if token < known], skip_special_tokens=True)
-        )
+        decodable = [token for token in tokens if token < known]
+        return str(self._tokenizer.decode(decodable, skip_special_tokens=True))
 
     def _stop_tokens(self) -> Tokens:
         settings = LocalFolder(self._job.workspace.checkpoint).table("generation_config.json")

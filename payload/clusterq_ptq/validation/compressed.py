@@ -11,7 +11,8 @@ import torch
 
 from clusterq_ptq.number_formats import dynamic_round_trip
 from clusterq_ptq.storage.checkpoint import Checkpoint, Tensors
-from clusterq_ptq.validation.decode import DECODERS, Decoder, Export, scaled
+from clusterq_ptq.validation.decode import DECODERS, Decoder, scaled
+from clusterq_ptq.validation.export import Export
 
 _CONFIG = "config.json"
 # The library's leaves, and ModelOpt's for the same things.

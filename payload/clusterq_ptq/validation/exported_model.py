@@ -7,7 +7,8 @@ import torch
 from clusterq_ptq.sources.skeleton import Skeleton
 from clusterq_ptq.storage.checkpoint import Tensors
 from clusterq_ptq.validation.arithmetic import Rounding
-from clusterq_ptq.validation.decode import LOW_RANK_LEAVES, Export
+from clusterq_ptq.validation.decode import LOW_RANK_LEAVES
+from clusterq_ptq.validation.export import Export
 from clusterq_ptq.validation.matching import Matching
 
 

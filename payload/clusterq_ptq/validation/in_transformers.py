@@ -10,7 +10,7 @@ from clusterq_ptq.linears import conv1d_weights
 from clusterq_ptq.spec.compressed import EXPERTS_IN_TRANSFORMERS
 from clusterq_ptq.spec.layers import stays_plain_in_engines
 from clusterq_ptq.spec.report import NOT_FOR_TRANSFORMERS
-from clusterq_ptq.validation.decode import Export
+from clusterq_ptq.validation.export import Export
 
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\..*weight$")
 _CAUTION = f"{NOT_FOR_TRANSFORMERS}, which"

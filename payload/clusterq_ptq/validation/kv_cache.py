@@ -10,7 +10,7 @@ from torch import nn
 
 from clusterq_ptq.number_formats import nvfp4_round_trip, round_e4m3
 from clusterq_ptq.sources.skeleton import Skeleton
-from clusterq_ptq.validation.decode import Export
+from clusterq_ptq.validation.export import Export
 
 _RoundTrip = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 

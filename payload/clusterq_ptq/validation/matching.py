@@ -7,7 +7,7 @@ import torch
 from clusterq_ptq.linears import transposed_stacks
 from clusterq_ptq.sources.skeleton import Skeleton
 from clusterq_ptq.storage.checkpoint import Tensors
-from clusterq_ptq.validation.decode import Export
+from clusterq_ptq.validation.export import Export
 
 
 class Matching:

@@ -11,7 +11,7 @@ from clusterq_ptq.job import QuantizationJob
 from clusterq_ptq.sources.reading import PartReader, source_reader
 from clusterq_ptq.spec.errors import JobError
 from clusterq_ptq.storage.checkpoint import Checkpoint, Tensors, UnreadableCheckpoint
-from clusterq_ptq.validation.decode import Export
+from clusterq_ptq.validation.export import Export
 from clusterq_ptq.validation.exported_model import ExportedModel
 from clusterq_ptq.validation.findings import Findings
 from clusterq_ptq.validation.reader import ExportReader
@@ -150,11 +150,10 @@ def _open_on_all_ranks(job: QuantizationJob, reader: ExportReader) -> Export:
         raise UnreadableCheckpoint(causes[0])
     for rank, cause in enumerate(causes):
         if cause:
-            failure = JobError(
+            raise JobError(
                 f"On rank {rank}, {cause}. Check that node's file system and run the same command again; "
-                "it goes on from the last save."
+                "it goes on from the last save.",
+                said_by_rank_zero=True,
             )
-            failure.said_by_rank_zero = True
-            raise failure
     assert export
     return export

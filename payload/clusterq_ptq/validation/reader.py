@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from clusterq_ptq.validation.decode import Export
+from clusterq_ptq.validation.export import Export
 from clusterq_ptq.validation.findings import Findings
 
 

@@ -14,6 +14,7 @@ from clusterq_ptq.runtime.memory import release_freed_memory
 from clusterq_ptq.runtime.stash import Stashed
 from clusterq_ptq.sources.layer_calls import Batch, LayerCalls, NotSequential
 from clusterq_ptq.sources.skeleton import Skeleton
+from clusterq_ptq.spec.chunks import held_out_batch_tokens
 from clusterq_ptq.validation.arithmetic import Arithmetic
 from clusterq_ptq.validation.head import Head
 from clusterq_ptq.validation.sides import Side, layers_on_demand
@@ -21,7 +22,6 @@ from clusterq_ptq.validation.sides import Side, layers_on_demand
 # What the head is given for each of this rank's batches, by the batch's number.
 FinalStates = dict[int, Stashed]
 
-_FEWEST_TOKENS_A_BATCH = 512
 # A model that has to run whole is read again for each batch, so its batches are this many times as large.
 _WHOLE_MODEL_BATCHES = 10
 
@@ -34,7 +34,7 @@ class Runner(ABC):
     ) -> None:
         self.samples, self.head = samples, Head(skeleton.model)
         self._job, self._skeleton = job, skeleton
-        most_tokens = enlarged * max(job.options.batch_size * job.options.seq_len, _FEWEST_TOKENS_A_BATCH)
+        most_tokens = enlarged * held_out_batch_tokens(job.options.batch_size, job.options.seq_len)
         self.batches: list[list[int]] = []
         waiting = sorted(range(len(samples)), key=lambda number: -len(samples[number]))
         while waiting:

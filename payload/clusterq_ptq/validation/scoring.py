@@ -9,13 +9,11 @@ import torch
 from clusterq_ptq.data.tokens import Tokens
 from clusterq_ptq.job import QuantizationJob
 from clusterq_ptq.sources.skeleton import Skeleton
+from clusterq_ptq.spec.chunks import LOGITS_A_CHUNK
 from clusterq_ptq.storage.checkpoint import Tensors
 from clusterq_ptq.validation.arithmetic import Arithmetic
 from clusterq_ptq.validation.runners import FinalStates, Runner
 from clusterq_ptq.validation.sides import Side
-
-# No more logits than this are made at once. About five tensors of that size are alive together.
-LOGITS_A_CHUNK = 2**24
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,9 @@ class _Model:
     arithmetic: Arithmetic
     states: FinalStates
     own_weights: Tensors  # those outside the layers in which the two sides differ
+
+    def put_into(self, skeleton: Skeleton) -> None:
+        skeleton.put_outside(lambda _: self.own_weights)
 
 
 def score(
@@ -68,9 +69,8 @@ def _score_batch(
 ) -> dict[int, list[Score]]:
     numbers = runner.batches[batch]
     lengths = [len(runner.samples[number]) - 1 for number in numbers]
-    next_tokens = torch.cat([torch.tensor(runner.samples[number][1:]) for number in numbers]).to(
-        skeleton.device
-    )
+    predicted_tokens = [token for number in numbers for token in runner.samples[number][1:]]
+    next_tokens = torch.tensor(predicted_tokens, device=skeleton.device)
     unpadded = []
     for model in models:
         rows = model.states[batch].get()
@@ -83,7 +83,7 @@ def _score_batch(
     for start in range(0, len(next_tokens), step):
         chunk = slice(start, start + step)
         for model, states, (loss, kl, likeliest) in zip(models, unpadded, figures, strict=True):
-            skeleton.put_outside(lambda _, weights=model.own_weights: weights)  # type: ignore[misc]
+            model.put_into(skeleton)
             with model.arithmetic.running(skeleton.outside):
                 predicted = runner.head.log_probabilities(states[chunk], forward)
             if model is models[0]:

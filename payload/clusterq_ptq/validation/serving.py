@@ -12,7 +12,7 @@ from clusterq_ptq.spec.layers import stays_plain_in_engines
 from clusterq_ptq.spec.options import Options
 from clusterq_ptq.spec.schemes import COMPRESSED_TENSORS
 from clusterq_ptq.spec.target import Target
-from clusterq_ptq.validation.decode import Export
+from clusterq_ptq.validation.export import Export
 from clusterq_ptq.validation.in_transformers import why_not_transformers
 from clusterq_ptq.validation.reader import ExportReader
 

@@ -36,7 +36,7 @@ class Validation:
         return self.quality.served.kl if self.quality and self.quality.served else None
 
 
-def validate(job: QuantizationJob, reader: ExportReader, earlier: Validation | None = None) -> Validation:
+def validate(job: QuantizationJob, reader: ExportReader, earlier: Validation | None) -> Validation:
     """Verify the files, and hold their quality against the limits. This is a collective.
 
     Given the validation of an earlier export of this job, the source is not run again.
@@ -54,9 +54,8 @@ def validate(job: QuantizationJob, reader: ExportReader, earlier: Validation | N
         measures = not forbidden and bool(job.samples.held_out) and _can_run(job, read_back)
         read_back.verify_files(will_run=measures and read_back.exported.is_decodable)
         if measures:
-            quality = _measure(
-                job, read_back, earlier.quality.source_outputs if earlier and earlier.quality else None
-            )
+            known = earlier.quality if earlier else None
+            quality = _measure(job, read_back, known.source_outputs if known else None)
         findings = read_back.findings()
 
     if findings and findings.problems:

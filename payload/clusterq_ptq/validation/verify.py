@@ -12,7 +12,7 @@ from clusterq_ptq.recipe import Recipe
 from clusterq_ptq.sources.skeleton import Skeleton
 from clusterq_ptq.spec.errors import is_machine_fault
 from clusterq_ptq.storage.checkpoint import Tensors
-from clusterq_ptq.validation.decode import Export
+from clusterq_ptq.validation.export import Export
 from clusterq_ptq.validation.findings import Findings, WeightError
 from clusterq_ptq.validation.matching import Matching
 
@@ -83,9 +83,8 @@ class Verifier:
             self.findings.undecoded.add(quant_algo)
             return None
         missing = [leaf for leaf in decoder.scales if leaf not in stored]
-        return self._check_missing(key, quant_algo, missing) or self._check_decoded(
-            key, quant_algo, original, stored
-        )
+        problem = self._check_missing(key, quant_algo, missing)
+        return problem or self._check_decoded(key, quant_algo, original, stored)
 
     def _check_unquantized(self, key: str, original: torch.Tensor, weight: torch.Tensor) -> str | None:
         if key in self._linears and self._export.quant_algo(key):
@@ -141,7 +140,8 @@ class Verifier:
 
 def _undo_scales(scaled: torch.Tensor, original: torch.Tensor, *, of_rows_too: bool) -> None:
     """Folded scales are not in the files, so each column and row gets the one that fits best, by least squares."""
-    for dim in (-2, -1) * _FITTING_ROUNDS if of_rows_too else (-2,):
+    dims = (-2, -1) * _FITTING_ROUNDS if of_rows_too else (-2,)
+    for dim in dims:
         squares = scaled.square().sum(dim, keepdim=True).clamp(min=1e-30)
         scaled *= (scaled * original).sum(dim, keepdim=True) / squares
 

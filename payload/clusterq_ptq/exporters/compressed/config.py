@@ -120,7 +120,10 @@ def _widest_plain_modules(plain: Iterable[str], quantized: Iterable[str]) -> set
         mixed.update(_path_to(name))
     widest = set()
     for name in plain:
-        widest.update([module for module in _path_to(name) if module not in mixed][:1])
+        for module in _path_to(name):
+            if module not in mixed:
+                widest.add(module)
+                break
     return widest
 
 

@@ -11,9 +11,9 @@ from clusterq_ptq.exporters.compressed.layers import Declared, check_model, chec
 from clusterq_ptq.exporters.compressed.packer import CompressedPacker
 from clusterq_ptq.sources.skeleton import Skeleton
 from clusterq_ptq.spec.engines import architecture_of
-from clusterq_ptq.storage.checkpoint import write_index, write_tensors
+from clusterq_ptq.storage.checkpoint import numbered_files, write_index, write_tensors
 from clusterq_ptq.validation.compressed import open_compressed_export
-from clusterq_ptq.validation.decode import Export
+from clusterq_ptq.validation.export import Export
 
 
 class CompressedTensorsExporter(HuggingFaceExporter):
@@ -32,12 +32,10 @@ class CompressedTensorsExporter(HuggingFaceExporter):
         """Gather a part at a time, if the model is sharded. The ranks take turns to pack and write one."""
         job, ranks = self.job, self.job.ranks
         packer = CompressedPacker(model, skeleton.model, job.source.entries, self._architecture())
-        count = skeleton.outside + 1
-        files = [self.folder / f"model-{part + 1:05}-of-{count:05}.safetensors" for part in range(count)]
+        files = numbered_files(self.folder, skeleton.outside + 1)
         parts: list[dict[str, Any]] = [{} for _ in files]
         for name, tensor in model.state_dict().items():
-            layers = [part for part, prefix in enumerate(skeleton.prefixes) if name.startswith(prefix)]
-            parts[layers[0] if layers else skeleton.outside][name] = tensor
+            parts[skeleton.part_of(name)][name] = tensor
 
         for part, state in enumerate(parts):
             whole = {}

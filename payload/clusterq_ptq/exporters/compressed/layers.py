@@ -11,6 +11,7 @@ from torch import nn
 from clusterq_ptq.linears import transposed_stacks
 from clusterq_ptq.modelopt_private.source_names import with_source_names
 from clusterq_ptq.quantizers.fused_layers import quantized_layers
+from clusterq_ptq.quantizers.insertion import cache_quantizers
 from clusterq_ptq.quantizers.layer_schemes import layer_scheme
 from clusterq_ptq.recipe import Recipe
 from clusterq_ptq.spec import compressed
@@ -45,7 +46,7 @@ def find_layers(part: nn.Module, prefix: str = "") -> list[Layer]:
     layers = []
     for found in quantized_layers(part):
         weights = [part.get_submodule(name) for name in found.weights]
-        inputs = part.get_submodule(found.inputs[0]) if found.inputs else None
+        inputs = found.input_in(part)
         scheme = layer_scheme(weights[0], inputs)
         if scheme is None:
             raise compressed.unheld(f"the format of {prefix}{found.name}")
@@ -83,21 +84,17 @@ def schemes_by_name(model: nn.Module, named: nn.Module, unloaded: Iterable[str])
     return schemes
 
 
-def cache_quantizers(part: nn.Module, prefix: str = "") -> dict[str, Any]:
-    """Return the quantizers of keys and values, by the names of their scales."""
-    quantizers = {}
-    for name, module in part.named_modules():
-        if name.endswith(("k_bmm_quantizer", "v_bmm_quantizer")):
-            quantizers[prefix + name.removesuffix("bmm_quantizer") + "scale"] = module
-    return quantizers
+def _holder(model: nn.Module, layer: Layer) -> Any:
+    """Return the layer's module or, for a stack of experts, its parameter."""
+    parent, _, leaf = layer.name.rpartition(".")
+    return getattr(model.get_submodule(parent), leaf)
 
 
 def check_shapes(model: nn.Module, target: Target) -> None:
     """Refuse a layer that the engine's kernel does not take. Short recipes avoid those, but a file may not."""
     transposed = transposed_stacks(model)
     for layer in find_layers(model):
-        parent, _, leaf = layer.name.rpartition(".")
-        holder = getattr(model.get_submodule(parent), leaf)
+        holder = _holder(model, layer)
         rows, columns = getattr(holder, "weight", holder).shape[-2:]
         if layer.name in transposed:
             rows, columns = columns, rows
@@ -114,11 +111,10 @@ def check_shapes(model: nn.Module, target: Target) -> None:
 def check_model(model: nn.Module, recipe: Recipe) -> None:
     compressed.check_method(recipe.method)
     for layer in find_layers(model):
-        parent, _, leaf = layer.name.rpartition(".")
-        weight = getattr(model.get_submodule(parent), leaf)
-        is_stack = isinstance(weight, nn.Parameter) and weight.dim() == 3
+        holder = _holder(model, layer)
+        is_stack = isinstance(holder, nn.Parameter) and holder.dim() == 3
         # ModelOpt takes Step 3.5's stacks apart under names that no engine knows.
-        is_linear = isinstance(weight, nn.Linear) and not re.search(r"_proj\.experts\.\d+$", layer.name)
+        is_linear = isinstance(holder, nn.Linear) and not re.search(r"_proj\.experts\.\d+$", layer.name)
         if not (is_stack or is_linear):
             raise compressed.unheld(f"{layer.name} quantized", "Leave it out with --skip-layers")
     for quantizer in cache_quantizers(model).values():

@@ -12,16 +12,17 @@ from torch import nn
 from clusterq_ptq.exporters.compressed.layers import (
     Declared,
     Layer,
-    cache_quantizers,
     declared_name,
     find_layers,
     schemes_by_name,
 )
-from clusterq_ptq.exporters.compressed.weights import NVFP4_RANGE, Maxima, pack_weight, read_maxima
+from clusterq_ptq.exporters.compressed.weights import Maxima, pack_weight, read_maxima
 from clusterq_ptq.linears import conv1d_weights, transposed_stacks
 from clusterq_ptq.modelopt_private.formats import has_constant_maximum
+from clusterq_ptq.modelopt_private.loading import tied_weights
 from clusterq_ptq.modelopt_private.source_names import is_reversible, unloaded_keys, with_source_names
-from clusterq_ptq.number_formats import E4M3_MAX
+from clusterq_ptq.number_formats import E4M3_MAX, NVFP4_RANGE
+from clusterq_ptq.quantizers.insertion import cache_quantizers
 from clusterq_ptq.spec import compressed, engines
 from clusterq_ptq.spec.errors import JobError
 from clusterq_ptq.spec.layers import first_neighbour
@@ -37,7 +38,7 @@ class CompressedPacker:
 
     def __init__(self, model: Any, named: Any, source_keys: Collection[str], architecture: str) -> None:
         self._named = named
-        self._tied = dict(getattr(model, "all_tied_weights_keys", {}))
+        self._tied = dict(tied_weights(model))
         self._conv1d_weights = conv1d_weights(named)
         self._transposed_stacks = transposed_stacks(named)
         # gpt-oss alternates the gate's rows with the up projection's, so it has no halves.
@@ -119,6 +120,7 @@ class CompressedPacker:
 
 
 def _key_of(layer: Layer, state: Tensors) -> str | None:
+    """Return the name of the layer's weight, if it is among these tensors."""
     return next((key for key in (layer.name, f"{layer.name}.weight") if key in state), None)
 
 
@@ -163,7 +165,8 @@ def _cache_scales(part: nn.Module, prefix: str, state: Tensors) -> Tensors:
     """The config declares one cache for all layers, so a layer that was not calibrated gets a scale of 1."""
     modules_in_state = {name.rsplit(".", 2)[0] for name in state}
     scales = {}
-    for name, quantizer in cache_quantizers(part, prefix).items():
+    for own_name, quantizer in cache_quantizers(part).items():
+        name = prefix + own_name.removesuffix("bmm_quantizer") + "scale"
         if name.rpartition(".")[0] in modules_in_state:
             amax = quantizer.amax if quantizer.is_enabled else None
             scales[name] = torch.ones(1, device="cpu") if amax is None else amax.float().view(1) / E4M3_MAX

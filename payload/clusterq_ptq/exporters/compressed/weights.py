@@ -11,13 +11,10 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 
 from clusterq_ptq.exporters.compressed.config import library_scheme
-from clusterq_ptq.number_formats import E2M1_MAX, E4M3_MAX, nvfp4_block_scales
+from clusterq_ptq.number_formats import E4M3_MAX, NVFP4_RANGE, nvfp4_block_scales
+from clusterq_ptq.spec.chunks import COMPRESSED_AT_ONCE
 from clusterq_ptq.spec.schemes import Scaling, Scheme
 from clusterq_ptq.storage.checkpoint import Tensors
-
-# The weights that are packed in one call. The compressors hold about five copies of them, in 32 bits.
-_MOST_WEIGHTS_AT_ONCE = 2**25
-NVFP4_RANGE = E2M1_MAX * E4M3_MAX
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ def pack_weight(weight: torch.Tensor, maxima: Maxima, scheme: Scheme) -> Tensors
     They have ModelOpt's names: `weight`, `weight_scale` and, for NVFP4, `weight_scale_2`.
     """
     experts, rows, columns = weight.shape
-    step = max(_MOST_WEIGHTS_AT_ONCE // (rows * columns), 1)
+    step = max(COMPRESSED_AT_ONCE // (rows * columns), 1)
     packed: Tensors = {}
     for first in range(0, experts, step):
         some = slice(first, first + step)
@@ -97,22 +94,19 @@ def _pack_experts(weight: torch.Tensor, maxima: Maxima, scheme: Scheme) -> Tenso
         }
     else:
         largest = 2 ** (scheme.bits - 1) - 1 if isinstance(scheme.element, int) else E4M3_MAX
-        is_whole = maxima.of_groups is None
         exact = (maxima.of_tensors if maxima.of_groups is None else maxima.of_groups) / largest
         # The weights are rounded by the scale as it is stored.
         scales = _nonzero(exact.to(weight.dtype if scheme.scale_bytes == 2 else torch.float32))
-        stored = {"weight_scale": scales.view(experts, 1) if is_whole else scales}
+        stored = {"weight_scale": scales.view(experts, 1) if maxima.of_groups is None else scales}
     if scheme.weights == Scaling.BLOCK and scheme.group_size:
         scales = scales.repeat_interleave(scheme.group_size, 1)[:, :rows]
     row_scales = scales.float().expand(experts, rows, -1).flatten(0, 1)
 
     by_rows = library_scheme(scheme, by_rows=True)
     compressor = BaseCompressor.get_value_from_registry(by_rows.format)
-    step = max(_MOST_WEIGHTS_AT_ONCE // columns, 1)
-    pieces = []
-    for values, scale in zip(
-        torch.split(weight.flatten(0, 1), step), torch.split(row_scales, step), strict=True
-    ):
+    step = max(COMPRESSED_AT_ONCE // columns, 1)
+    matrix, pieces = weight.flatten(0, 1), []
+    for values, scale in zip(matrix.split(step), row_scales.split(step), strict=True):
         compressed = compressor.compress({"weight": values.float(), "weight_scale": scale}, by_rows)
         pieces.append(compressed["weight_packed" if "weight_packed" in compressed else "weight"])
     return stored | {"weight": torch.cat(pieces).view(experts, rows, -1)}
