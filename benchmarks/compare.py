@@ -7,17 +7,15 @@ Usage: python benchmarks/compare.py [RUNS [LINES]]
 
 import json
 import math
-import os
 import random
 import re
 import resource
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from clusterq.sandbox.lifecycle import Sandbox
+from private_slurm import private_slurm
 
 CLUSTERQ = [sys.executable, "-m", "clusterq"]
 LINE = (
@@ -94,16 +92,8 @@ def measure(runs: int, lines: int) -> None:
 def main() -> None:
     runs = int(sys.argv[1]) if sys.argv[1:] else 1000
     lines = int(sys.argv[2]) if sys.argv[2:] else 2000
-    with tempfile.TemporaryDirectory() as folder:
-        sandbox = Sandbox(Path(folder, "sandbox"))
-        sandbox.up(lambda _: None)
-        try:
-            os.environ.update(sandbox.environ(), XDG_STATE_HOME=f"{folder}/state", XDG_CONFIG_HOME=folder)
-            Path(folder, "project").mkdir()
-            os.chdir(Path(folder, "project"))
-            measure(runs, lines)
-        finally:
-            sandbox.down()
+    with private_slurm():
+        measure(runs, lines)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ A case is MODEL:RECIPE[:METHOD]. Samples, verification and evaluation are the de
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -54,10 +55,14 @@ def run_and_watch(run: Run, profile: bool) -> tuple[int, int]:
     program = ["-m", "clusterq_ptq"]
     if profile:
         program = [str(Path(__file__).with_name("profiled.py")), f"{run.export}.prof"]
-    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+    # NVML's numbers are not CUDA's.
+    card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
+    # A job's script sets this too.
+    environ = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} | dict(os.environ)
     on_gpu = on_host = 0
     with Path(f"{run.export}.log").open("w") as log:
-        job = psutil.Popen([sys.executable, *program, *run.argv], stdout=log, stderr=subprocess.STDOUT)
+        command = [sys.executable, *program, *run.argv]
+        job = psutil.Popen(command, env=environ, stdout=log, stderr=subprocess.STDOUT)
         while job.poll() is None:
             for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card):
                 if process.pid == job.pid:

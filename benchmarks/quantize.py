@@ -17,8 +17,7 @@ import tempfile
 from pathlib import Path
 
 import quantize_inputs
-import torch
-from safetensors.torch import load_file
+from safetensors import deserialize
 
 MIB = 2**20
 RANKS, BATCHES_PER_RANK, BATCH_SIZE = 2, 8, 4
@@ -59,16 +58,12 @@ def measure(side, model, scratch, arguments, flags=BARE):
     return measured
 
 
-def same_tensors(one, other):
-    left, right = (
-        {k: v for f in d.glob("*.safetensors") for k, v in load_file(f).items()} for d in (one, other)
-    )
-    return left.keys() == right.keys() and all(
-        a.dtype == b.dtype
-        and a.shape == b.shape
-        and torch.equal(*(t.flatten().view(torch.uint8) for t in (a, b)))
-        for a, b in ((left[name], right[name]) for name in left)
-    )
+def stored_tensors(export):
+    """Return the type, shape and bytes of each tensor."""
+    stored = {}
+    for file in export.glob("*.safetensors"):
+        stored.update(deserialize(file.read_bytes()))
+    return stored
 
 
 def compare(name, model, scratch, arguments):
@@ -77,7 +72,9 @@ def compare(name, model, scratch, arguments):
     for _ in range(arguments.repeats):
         for side, results in runs.items():
             results.append(measure(side, model, scratch, arguments))
-        identical &= same_tensors(scratch / "export-modelopt", scratch / "export-clusterq")
+        identical &= stored_tensors(scratch / "export-modelopt") == stored_tensors(
+            scratch / "export-clusterq"
+        )
     # NVFP4 takes SmolLM2 above the default limit, and this run is only for timing the checks.
     any_rise = ("--max-perplexity-increase=1e9",)
     with_validation = measure("clusterq", model, scratch, arguments, flags=any_rise)["phases"]
@@ -99,12 +96,8 @@ def compare(name, model, scratch, arguments):
     row("Between ranks in all, MiB", lambda run: run["phases"]["total"]["bytes"] / MIB)
     row("Peak memory per rank, MiB", lambda run: run["peak"] / MIB)
     print(f"\nExported tensors: {'identical' if identical else 'DIFFERENT'}.")
-    seconds = {phase: cost["wall"] for phase, cost in with_validation.items()}
-    print(
-        "With the defaults: {total:.1f} s, of which verify {verify:.1f} s and evaluate {evaluate:.1f} s.".format(
-            **seconds
-        )
-    )
+    total, verify, evaluate = (with_validation[phase]["wall"] for phase in ("total", "verify", "evaluate"))
+    print(f"With the defaults: {total:.1f} s, of which verify {verify:.1f} s and evaluate {evaluate:.1f} s.")
     return identical, statistics.median(run["peak"] for run in runs["clusterq"])
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from clusterq_ptq.sources.locate import download
-from clusterq_ptq.storage.checkpoint import write_index
+from clusterq_ptq.storage.checkpoint import numbered_files, write_index
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOE_LAYERS = 8
@@ -45,9 +45,7 @@ def moe(scratch):
         )
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(
-            download(SMOLLM2, ["*.json", "*.txt", "*.safetensors"], None)
-        ).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(smollm2(scratch)).save_pretrained(folder)
     return folder
 
 
@@ -59,16 +57,10 @@ def deep_moe(scratch, times=10):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": MOE_LAYERS * times}))
     tensors = load_file(shallow / "model.safetensors")
-    files = [folder / f"model-{turn + 1:05}-of-{times:05}.safetensors" for turn in range(times)]
+    files = numbered_files(folder, times)
     for turn, path in enumerate(files):
-        save_file(
-            {
-                _shifted(name, turn * MOE_LAYERS): t
-                for name, t in tensors.items()
-                if turn == 0 or ".layers." in name
-            },
-            path,
-        )
+        names = [name for name in tensors if turn == 0 or ".layers." in name]
+        save_file({_shifted(name, turn * MOE_LAYERS): tensors[name] for name in names}, path)
     write_index(folder, files)
     return folder
 

@@ -96,12 +96,10 @@ def main(side, result, *argv):
         profiler.dump_stats(f"{profile}.{side}.{ranks.rank}")
     per_rank = ranks.gather((PHASES, peak))
     if ranks.rank == 0:
-        phases = {
-            name: {"wall": PHASES[name]["wall"]}
-            | {key: sum(phases[name][key] for phases, _ in per_rank) for key in ("cpu", "bytes")}
-            for name in PHASES
-        }
-        Path(result).write_text(json.dumps({"phases": phases, "peak": max(peak for _, peak in per_rank)}))
+        for name, cost in PHASES.items():
+            for key in ("cpu", "bytes"):
+                cost[key] = sum(phases[name][key] for phases, _ in per_rank)
+        Path(result).write_text(json.dumps({"phases": PHASES, "peak": max(peak for _, peak in per_rank)}))
     ranks.barrier()
 
 

@@ -10,12 +10,10 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from app.workloads import add_nodes, fill_queue
-
-from clusterq.sandbox.lifecycle import Sandbox
+from private_slurm import private_slurm
 
 COMMANDS = (
     ["gpus", "--json"],
@@ -50,17 +48,11 @@ def measure(arguments: list[str]) -> tuple[float, float]:
 
 
 def at_scale(share: float) -> list[tuple[float, float]]:
-    with tempfile.TemporaryDirectory() as folder:
-        sandbox = Sandbox(Path(folder, "slurm"))
-        sandbox.up(print)
-        try:
-            os.environ.update(sandbox.environ(), XDG_STATE_HOME=folder)
-            add_runs(int(5000 * share))
-            add_nodes(sandbox, int(5000 * share))
-            fill_queue(int(50000 * share))
-            return [measure(arguments) for arguments in COMMANDS]
-        finally:
-            sandbox.down()
+    with private_slurm() as sandbox:
+        add_runs(int(5000 * share))
+        add_nodes(sandbox, int(5000 * share))
+        fill_queue(int(50000 * share))
+        return [measure(arguments) for arguments in COMMANDS]
 
 
 def main() -> None:

@@ -7,16 +7,14 @@ machine's cores. CPU seconds are those of the command and its Slurm clients, wit
 """
 
 import json
-import os
 import resource
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from clusterq.sandbox.lifecycle import Sandbox
+from private_slurm import private_slurm
 
 SUBMIT_AIM_SECONDS = 5
 
@@ -53,21 +51,6 @@ def measure(runs: int) -> None:
     timed("submit, over two node counts", "submit", *two_arrays, aim=SUBMIT_AIM_SECONDS)
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        sandbox = Sandbox(folder / "sandbox")
-        sandbox.up(print)
-        try:
-            os.environ.update(
-                sandbox.environ(), XDG_STATE_HOME=name, XDG_CONFIG_HOME=name, XDG_CACHE_HOME=name
-            )
-            (folder / "project").mkdir()
-            os.chdir(folder / "project")
-            measure(int(sys.argv[1]) if sys.argv[1:] else 1000)
-        finally:
-            sandbox.down()
-
-
 if __name__ == "__main__":
-    main()
+    with private_slurm():
+        measure(int(sys.argv[1]) if sys.argv[1:] else 1000)

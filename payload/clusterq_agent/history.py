@@ -81,8 +81,11 @@ def parse_row(line: bytes) -> Optional[Row]:
     try:
         row: Row = json.loads(line.decode())
         is_sound = row["format"] == files.FORMAT and 0.01 <= row["seconds"] < row["time"] < 1e11
-        parts = ((files.NODE_COLUMNS, [row["node"]]), (files.GPU_COLUMNS, row["gpus"].values()))
-        for columns, lists in (*parts, (files.RANK_COLUMNS, row["ranks"].values())):
+        for columns, lists in (
+            (files.NODE_COLUMNS, [row["node"]]),
+            (files.GPU_COLUMNS, row["gpus"].values()),
+            (files.RANK_COLUMNS, row["ranks"].values()),
+        ):
             for values in lists:
                 # Adding them up fails for what is no number, and the comparison for one that is not finite.
                 total = sum(filter(None, values))

@@ -29,10 +29,6 @@ class Node:
                 self._scanned = time.monotonic()
             return self._processes
 
-    def ranks(self, max_age: float = 0) -> Dict[int, List[Process]]:
-        """Return each rank's processes: its first one, and then its children."""
-        return by_rank(self.processes(max_age))
-
 
 def by_rank(processes: List[Process]) -> Dict[int, List[Process]]:
     ranks: Dict[int, List[Process]] = {}

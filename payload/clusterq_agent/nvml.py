@@ -108,9 +108,8 @@ class Nvml:
         """Return the processes that compute on it."""
         for version in ("v3", "v2"):
             count, found = c_uint(_MAX_PROCESSES), (_ProcessInfo * _MAX_PROCESSES)()
-            if self._call(
-                "nvmlDeviceGetComputeRunningProcesses_" + version, device.handle, byref(count), found
-            ):
+            function = "nvmlDeviceGetComputeRunningProcesses_" + version
+            if self._call(function, device.handle, byref(count), found):
                 return {process.pid for process in found[: count.value]}
         return set()
 

@@ -17,6 +17,9 @@ _DUMP_THREAD = re.compile(r"^(?:Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*
 _DUMP_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 
+# The hook gives PyTorch's own number, the launcher's and Slurm's, the surest first.
+_FROM_TORCH, _FROM_SLURM = 0, 2
+
 # Processes that are no rank, by a file in their stack.
 _HELPERS = re.compile(
     r"/resource_tracker\.py|/compile_worker/|/_utils/worker|/clusterq_launch/"
@@ -36,6 +39,20 @@ class Hooked(NamedTuple):
     @property
     def is_stale(self) -> bool:
         return time.time() - self.written > _STALE_SECONDS
+
+
+class _Claim(NamedTuple):
+    """What speaks for a process as a rank. Of several claims to one rank, the least wins."""
+
+    rank: int
+    has_not_joined: bool
+    is_wrapper: bool
+    source: int
+    # Of Ray's processes on a node, the driver tells the most, and then a worker that has a task.
+    is_ray_worker: bool
+    is_idle: bool
+    pid: int
+    path: str
 
 
 def is_own_folder(path: str) -> bool:
@@ -78,43 +95,59 @@ def find_ranks(folder: str) -> Dict[int, str]:
 
     A launcher, a wrapper and a data loader's workers are Python too, and inherit the same variables.
     """
+    processes = _living_processes(folder)
+    parents = {hooked.told["parent"] for hooked in processes}
+    best: Dict[int, _Claim] = {}
+    for hooked in processes:
+        claim = _claim_of(hooked, is_parent=hooked.told["pid"] in parents)
+        if claim:
+            best[claim.rank] = min(best.get(claim.rank, claim), claim)
+
+    has_joined = any(claim.source == _FROM_TORCH for claim in best.values())
+    has_better_than_slurm = any(claim.source != _FROM_SLURM for claim in best.values())
+    chosen = {}
+    for rank, claim in best.items():
+        # Slurm's number of a task that starts the ranks is no rank's.
+        is_only_a_task = claim.source == _FROM_SLURM and has_better_than_slurm
+        only_starts_ranks = claim.is_wrapper and claim.has_not_joined and has_joined
+        if not is_only_a_task and not only_starts_ranks:
+            chosen[rank] = claim.path
+    return chosen
+
+
+def _living_processes(folder: str) -> List[Hooked]:
     processes = []
-    for name in os.listdir(folder):
+    for name in filter(str.isdigit, os.listdir(folder)):
         path = os.path.join(folder, name)
-        hooked = read_hooked(path) if name.isdigit() else None
+        hooked = read_hooked(path)
         if hooked:
             processes.append(hooked)
-        elif name.isdigit():
-            for leftover in (path, path + ".dump", path + ".new"):
-                with suppress(OSError):
-                    os.unlink(leftover)
-    parents = {hooked.told["parent"] for hooked in processes}
-    best: Dict[int, Tuple[Any, ...]] = {}
-    for hooked in processes:
-        files = [frame[0] for frame in hooked.told["stack"]]
-        if any(file.endswith(("/torch/distributed/run.py", "/bin/torchrun")) for file in files):
             continue
-        is_wrapper = hooked.told["pid"] in parents and _waits_for_child(files)
-        is_helper = any(_HELPERS.search(file) for file in files)
-        # Of Ray's processes on a node, the driver tells the most, and then a worker that has a task.
-        is_ray_worker = bool(files) and files[-1].endswith("/default_worker.py")
-        is_idle = is_ray_worker and len(files) <= 2
-        # The numbers are PyTorch's own, the launcher's and Slurm's, the surest first.
-        for source, number in enumerate(hooked.told["ranks"]):
-            if str(number).isdecimal() and not is_helper:
-                has_not_joined = source > 0
-                order = (is_ray_worker, is_idle, hooked.told["pid"])
-                merit = (has_not_joined, is_wrapper, source, order, hooked.path)
-                best[int(number)] = min(best.get(int(number), merit), merit)
-                break
-    # Slurm's number of a task that starts the ranks is no rank's.
-    has_better = any(merit[2] < 2 for merit in best.values())
-    has_joined = any(not merit[0] for merit in best.values())
-    chosen = {}
-    for rank, (_, is_wrapper, source, _, path) in best.items():
-        if not (source == 2 and has_better) and not (is_wrapper and source and has_joined):
-            chosen[rank] = path
-    return chosen
+        for leftover in (path, path + ".dump", path + ".new"):
+            with suppress(OSError):
+                os.unlink(leftover)
+    return processes
+
+
+def _claim_of(hooked: Hooked, *, is_parent: bool) -> Optional[_Claim]:
+    files = [frame[0] for frame in hooked.told["stack"]]
+    is_torchrun = any(file.endswith(("/torch/distributed/run.py", "/bin/torchrun")) for file in files)
+    if is_torchrun or any(_HELPERS.search(file) for file in files):
+        return None
+    is_ray_worker = bool(files) and files[-1].endswith("/default_worker.py")
+    for source, number in enumerate(hooked.told["ranks"]):
+        if str(number).isdecimal():
+            return _Claim(
+                rank=int(number),
+                has_not_joined=source != _FROM_TORCH,
+                is_wrapper=is_parent and _waits_for_child(files),
+                source=source,
+                is_ray_worker=is_ray_worker,
+                is_idle=is_ray_worker and len(files) <= 2,
+                pid=hooked.told["pid"],
+                path=hooked.path,
+            )
+    return None
 
 
 def _waits_for_child(files: List[str]) -> bool:
@@ -128,14 +161,15 @@ def stacks_of(hooked: Hooked) -> Tuple[str, Stack, Tuple[Stack, ...]]:
     kernel_state = hooked.status.get("State")
     if kernel_state in ("T", "t"):
         return "stopped", stack, others
-    if not hooked.is_stale:
-        return "disk-wait" if kernel_state == "D" else "answers", stack, others
-    dumped = _dump(hooked)
-    if hooked.told["main_thread"] not in dumped:
-        return "disk-wait" if kernel_state == "D" else "silent", stack, others
-    stack = dumped.pop(hooked.told["main_thread"])
-    dumped.pop(hooked.told["thread"], None)
-    return "disk-wait" if kernel_state == "D" else "holds-gil", stack, tuple(dumped.values())
+    state = "answers"
+    if hooked.is_stale:
+        state = "silent"
+        dumped = _dump(hooked)
+        if hooked.told["main_thread"] in dumped:
+            state, stack = "holds-gil", dumped.pop(hooked.told["main_thread"])
+            dumped.pop(hooked.told["thread"], None)
+            others = tuple(dumped.values())
+    return "disk-wait" if kernel_state == "D" else state, stack, others
 
 
 def _as_stack(frames: List[Tuple[str, int, str]]) -> Stack:

@@ -10,6 +10,8 @@ import json
 import os
 from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
+from clusterq_agent import files
+
 FORMAT = 1
 FOLDER = "stacks"
 ASKS, NOW, STALL, HUNG = "asks", "now", "stall", "hung"
@@ -85,13 +87,7 @@ def write_report(folder: str, report: NodeReport) -> None:
         "ranks": ranks,
         "stacks": sorted(numbers, key=numbers.__getitem__),
     }
-    write_text(os.path.join(folder, f"{report.host}.json"), json.dumps(content))
-
-
-def write_text(path: str, text: str) -> None:
-    with open(path + ".new", "w", encoding="utf-8", errors="replace") as file:
-        file.write(text)
-    os.replace(path + ".new", path)
+    files.replace(os.path.join(folder, f"{report.host}.json"), json.dumps(content))
 
 
 def read_report(path: str) -> Optional[NodeReport]:

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from typing import Dict, List, Tuple
 
-from clusterq_agent import judge, stack_files
+from clusterq_agent import files, judge, stack_files
 from clusterq_agent.node import Node
 from clusterq_agent.pace import LogTail, PaceKeeper
 from clusterq_agent.rank_history import RankHistory
@@ -45,18 +45,18 @@ def _remove_leftovers(folder: str) -> None:
 
 class Watch:
     def __init__(self, node: Node) -> None:
-        environment = os.environ
         self._host = node.host
-        self._is_first = node.host == environment.get("CLUSTERQ_FIRST_NODE")
+        self._is_first = node.host == os.environ.get("CLUSTERQ_FIRST_NODE")
         self._hooks = _hook_folder(node)
-        self._hang_seconds = float(environment.get("CLUSTERQ_HANG_SECONDS", 0))
+        self._hang_seconds = float(os.environ.get("CLUSTERQ_HANG_SECONDS", 0))
         run_dir, task, restarts = node.run_dir, node.array_task, node.restarts
         self._folder = stack_files.attempt_folder(run_dir, task, restarts)
         self._has_folders = False
         logs = []
         if self._is_first:
-            logs = environment.get("CLUSTERQ_LOGS", "").splitlines()
-            shutil.rmtree(stack_files.attempt_folder(run_dir, task, restarts - _ATTEMPTS_KEPT), True)
+            logs = os.environ.get("CLUSTERQ_LOGS", "").splitlines()
+            oldest = stack_files.attempt_folder(run_dir, task, restarts - _ATTEMPTS_KEPT)
+            shutil.rmtree(oldest, ignore_errors=True)
         _remove_leftovers(self._hooks)
         self._log = LogTail(logs)
         self._keeper = PaceKeeper(time.monotonic())
@@ -175,7 +175,7 @@ class Watch:
         if self._is_first and 0 < self._hang_seconds <= pace.quiet:
             stall = judge.find_stall(stack_files.read_reports(os.path.join(self._folder, stack_files.NOW)))
             if stall and stall.is_beyond_doubt(self._hang_seconds):
-                stack_files.write_text(os.path.join(self._folder, stack_files.HUNG), "")
+                files.replace(os.path.join(self._folder, stack_files.HUNG), "")
 
 
 def _is_in_slow_work(hooked: Hooked) -> bool:

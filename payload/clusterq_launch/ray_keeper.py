@@ -98,7 +98,7 @@ def _memory_options(task: Task, cpus: int) -> list[str]:
     """Divide the job's memory between objects and tasks. Ray itself would count the whole node's."""
     counts = {"SLURM_MEM_PER_NODE": 1, "SLURM_MEM_PER_CPU": cpus, "SLURM_MEM_PER_GPU": task.count}
     granted = max(int(os.environ.get(name) or 0) * count for name, count in counts.items()) * _MIB
-    if not granted:
+    if granted <= _MIB:  # A site that does not schedule memory gives every job 1 MiB.
         return []
     granted = min(granted, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     shared_memory = shutil.disk_usage("/dev/shm").free

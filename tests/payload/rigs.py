@@ -44,7 +44,7 @@ def last_rank_cannot_read_the_export(ranks, options):
 
 def short_of_memory(ranks, options):
     """The node has no memory to spare, so the layers are streamed and the activations go to disk."""
-    return patch.dict(os.environ, SLURM_MEM_PER_NODE="1")
+    return patch.dict(os.environ, SLURM_MEM_PER_NODE="2")
 
 
 @contextlib.contextmanager

@@ -74,6 +74,15 @@ def test_what_torch_has_cached_counts_as_room_for_the_whole_model(monkeypatch):
     assert load.call_args.kwargs["max_memory"] == {0: 800, 1: 800}
 
 
+def test_the_token_mib_of_a_site_that_does_not_schedule_memory_is_no_limit(monkeypatch):
+    from clusterq_ptq.runtime.memory import host_memory_bytes
+
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "100")
+    assert host_memory_bytes() == 100 * 2**20
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1")
+    assert host_memory_bytes() > 100 * 2**20
+
+
 def peak_bytes(work):
     """Of what torch allocates during `work`."""
     with torch.profiler.profile(profile_memory=True) as profile:

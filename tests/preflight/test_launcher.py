@@ -169,6 +169,11 @@ def test_a_ray_worker_gets_slurms_share_and_none_of_the_heads_options(monkeypatc
     assert {"--num-cpus=4", "--num-gpus=2", f"--memory={300 * 2**20}", "--address=h:1"} <= set(options)
     assert not any("include-dashboard" in option for option in options)
 
+    # A site that does not schedule memory leaves it to Ray.
+    monkeypatch.delenv("SLURM_MEM_PER_CPU")
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1")
+    assert not any("memory" in option for option in start_options(task_of(node=1), Path("/t")))
+
 
 def test_a_ranks_lines_are_labelled_to_the_last_though_it_leaves_a_process_behind():
     script = r"sleep 100 & echo $! >&2; printf 'a\r\n10%%\r20%%\nlast'; kill -SEGV $$"

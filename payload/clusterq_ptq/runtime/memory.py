@@ -20,7 +20,7 @@ def host_memory_bytes() -> int:
     # Slurm counts MiB, and sets the variable for the kind of request that was made. Zero means all.
     granted = slurm("MEM_PER_NODE") or slurm("MEM_PER_CPU") * slurm("CPUS_ON_NODE")
     granted = granted or slurm("MEM_PER_GPU") * slurm("GPUS_ON_NODE")
-    if granted:
+    if granted > 1:  # A site that does not schedule memory gives every job 1 MiB.
         limits.append(granted * 2**20)
     return min(limits)
 
