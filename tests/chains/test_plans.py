@@ -14,6 +14,7 @@ from clusterq.plan.stages import split_stages
 from clusterq.plan.template_catalogue import read_template
 from clusterq.services.chains.stages import check_chain
 from clusterq.services.planning import Planner
+from support.cluster import clusterq
 from support.plans import shellcheck
 
 TRUE = 'command = ["true"]'
@@ -185,3 +186,8 @@ def test_a_rerun_keeps_its_command_and_its_output_together(change, output, argum
     before = {"command": ["t", "--out=/w/old/last"], "output_path": "/w/old", "launch": {"workdir": "/w"}}
     values = with_output_followed(before | change, before)
     assert (values["output_path"], values["command"][1]) == (output, argument)
+
+
+def test_check_gives_a_plan_the_gpus_that_it_is_asked_about():
+    Path("plan.toml").write_text(TRUE)
+    assert "2 nodes x 8 GPUs" in clusterq("check", "plan.toml", "--no-cluster", "--gpus=16").stdout

@@ -8,7 +8,7 @@ import typer
 from clusterq.base.errors import ClusterqError, SlurmUnreachable
 from clusterq.cli import completion
 from clusterq.cli.options import JsonFlag
-from clusterq.cli.output import out, print_findings, print_json, print_problem
+from clusterq.cli.output import out, print_findings, print_json, print_problem, say
 
 if TYPE_CHECKING:
     from clusterq.runs.tracking import TrackedJob
@@ -87,9 +87,7 @@ def _act_on_each(verb: "Verb", references: list[str], json_output: bool, *, chai
     changed: list[TrackedJob] = []
     status = 0
     if chain:
-        from clusterq.cli.chain import ids_in_chains
-
-        references = ids_in_chains(verb, references)
+        references = _ids_in_chains(verb, references)
     for reference in references:
         try:
             meant = job_to_change(reference)
@@ -115,3 +113,23 @@ def _act_on_each(verb: "Verb", references: list[str], json_output: bool, *, chai
     if json_output:
         print_json(results)
     raise typer.Exit(status)
+
+
+def _ids_in_chains(verb: "Verb", references: list[str]) -> list[str]:
+    """Return the jobs of these chains that the verb suits. The last come first, so that none starts meanwhile."""
+    from clusterq.runs.chain_links import is_parked
+    from clusterq.runs.names import job_to_change
+    from clusterq.services.chains.overview import jobs_of_chain, renew_waits
+    from clusterq.services.job_control import RULES
+    from clusterq.services.jobs import find_and_record
+
+    jobs = []
+    for reference in references:
+        jobs += jobs_of_chain(find_and_record(job_to_change(reference).reference)[0])
+    if verb == "release":
+        print_findings(renew_waits(jobs))
+        jobs = [tracked for tracked in jobs if not is_parked(tracked.run)]
+    ids = [tracked.job.parent_id for tracked in reversed(jobs) if RULES[verb].applies(tracked.job)]
+    if not ids:
+        say(f"No job of that chain is left to {verb}.")
+    return list(dict.fromkeys(ids))

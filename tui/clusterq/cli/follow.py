@@ -67,7 +67,7 @@ def follow(
         updates = watch(parts, streams, job_id, whole_lines=not console.is_terminal, tail=tail)
         return stream(updates, job_id, rank, console)
     except KeyboardInterrupt:
-        say(f"Detached; {_noun(job_id)} {job_id} goes on.")
+        say(f"Detached; {noun_for(job_id)} {job_id} goes on.")
         say(f"  Come back:  clusterq logs -f {job_id}")
         say(f"  Cancel it:  clusterq cancel {job_id}")
         return None
@@ -97,13 +97,15 @@ def stream(updates: Iterable[Update], job_id: str, rank: int | None, console: Co
     took = f" after {format_duration(job.elapsed)}" if job.elapsed and not tasks else ""
     err.print(
         Text.assemble(
-            f"{_noun(job_id).title()} {job_id} ended as ", state_text(job.state), f"{took}. {tasks}".rstrip()
+            f"{noun_for(job_id).title()} {job_id} ended as ",
+            state_text(job.state),
+            f"{took}. {tasks}".rstrip(),
         )
     )
     return update.parts
 
 
-def _noun(job_id: str) -> str:
+def noun_for(job_id: str) -> str:
     return "job" if JOB_ID.fullmatch(job_id) else "sweep"
 
 
@@ -125,20 +127,17 @@ def exit_with_outcome(ended: list[TrackedJob] | None) -> None:
 
 
 def _headline(update: Update) -> Text:
-    job = update.tracked.job
+    job, run = update.tracked.job, update.tracked.run
     where = ""
     if job.nodelist:
         where = f" on {job.nodelist}"
     elif job.reason:
         where = f" ({job.reason})"
     if job.reason == "DependencyNeverSatisfied":
-        run = update.tracked.run
         is_linked = run and read_links(run.folder).after
         where += ", until the job before it is resubmitted" if is_linked else ", and will never start"
     outage = f" {update.slurm_error} Still following the log." if update.slurm_error else ""
-    runs = (
-        f" {tasks_in_words(update.parts)}".rstrip() if update.tracked.run and update.tracked.run.group else ""
-    )
+    runs = f" {tasks_in_words(update.parts)}".rstrip() if run and run.group else ""
     return Text.assemble(f"Job {job.id} is ", state_text(job.state), printable(f"{where}.{runs}{outage}"))
 
 

@@ -11,7 +11,14 @@ import typer
 
 from clusterq.base.findings import Finding, errors_in
 from clusterq.cli.options import SubmitOptions
-from clusterq.cli.output import err, out, print_findings, print_findings_in, print_json, say
+from clusterq.cli.output import err, print_findings, print_findings_in, print_json, say
+from clusterq.cli.submit_steps import (
+    console_for_ids,
+    follow_submitted,
+    go_where_it_runs,
+    script_and_plan,
+    stop_unless_forced,
+)
 from clusterq.cli.sweep import launch_sweep
 
 if TYPE_CHECKING:
@@ -51,9 +58,7 @@ def launch_plan(
         say(checked.summary)
         return run
 
-    shown: dict[str, Any] = {"script": "", "plan": None}
-    if options.force or not checked.holds_credential:
-        shown = {"script": checked.draft.script, "plan": checked.draft.plan.model_dump(exclude_none=True)}
+    shown = script_and_plan(checked, options)
     submit_or_show(checked.findings, checked.exit_status, shown, submit, options)
 
 
@@ -95,18 +100,13 @@ def submit_or_show(
     from clusterq.services.code import code_findings
 
     result = {"job_id": None, "run_dir": None, "findings": [asdict(finding) for finding in findings]}
-    if options.dry_run or (status and not options.force):
-        if options.json_output and options.dry_run:
+    if options.dry_run:
+        if options.json_output:
             print_json(result | shown)
-        elif options.json_output:
-            print_json(result)
-        elif options.dry_run:
-            sys.stdout.buffer.write(shown["script"].encode())
         else:
-            say("Nothing was submitted. Mend the errors, or add --force.")
+            sys.stdout.buffer.write(shown["script"].encode())
         raise typer.Exit(0 if options.force else status)
-    if status:
-        say("Submitting all the same, because of --force.")
+    stop_unless_forced(status, result, options)
     run = submit()
     about_code = code_findings(run)
     print_findings(about_code)
@@ -116,14 +116,11 @@ def submit_or_show(
 
 def _announce(run: "Run", result: dict[str, Any], options: SubmitOptions) -> None:
     """Tell of a submitted run and, if asked, stay with it. Under --json, stdout holds one document alone."""
-    from clusterq.runs.tracking import go_to_cluster_of, just_submitted
     from clusterq.services.export_folders import export_dir_of
     from clusterq.services.sweeps.limit import limit_of
 
     assert run.job_id
-    stdout_is_taken = options.json_output or options.follow
-    console = err if stdout_is_taken else out
-    console.print(f"Submitted job {run.job_id}", soft_wrap=True)
+    console_for_ids(options).print(f"Submitted job {run.job_id}", soft_wrap=True)
     say(f"Run directory: {run.folder}")
     if run.group:
         limit = limit_of(run.group)
@@ -133,24 +130,18 @@ def _announce(run: "Run", result: dict[str, Any], options: SubmitOptions) -> Non
     if export_dir := export_dir_of(run):
         say(f"Export folder: {export_dir}")
         result = result | {"export_dir": str(export_dir)}
-    if go_to_cluster_of(run):
-        say(f"It is on another cluster. To see it later: export SLURM_CLUSTERS={run.cluster}")
+    go_where_it_runs(run)
     if not options.follow:
         say(f"Watch it with: clusterq logs -f {run.job_id}")
         if options.json_output:
             print_json(result)
         return
-    from clusterq.cli import follow as following
+    from clusterq.cli.follow import exit_with_outcome
 
-    log_console = err if options.json_output else out
-    try:
-        ended = following.follow([just_submitted(run)], run.job_id, console=log_console)
-    except following.ReaderLeft:
-        say(f"Nothing reads its log any more; job {run.job_id} goes on.")
-        raise typer.Exit(1) from None
+    ended = follow_submitted([run], run.job_id, options)
     state = ended[0].job.state if ended else None
     if options.json_output:
         print_json(result | {"state": state})
     elif state == "COMPLETED" and export_dir:
         say(f"See the result with: clusterq report {run.job_id}")
-    following.exit_with_outcome(ended)
+    exit_with_outcome(ended)

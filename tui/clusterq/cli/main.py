@@ -27,6 +27,7 @@ from clusterq.cli import (
     metrics,
     recipes,
     report,
+    resubmit,
     shell,
     stacks,
     submit,
@@ -48,7 +49,7 @@ cli = typer.Typer(
 
 cli.command()(gpus.gpus)
 cli.command(cls=CommandAfterDashes)(submit.submit)
-cli.command(cls=CommandAfterDashes)(submit.resubmit)
+cli.command(cls=CommandAfterDashes)(resubmit.resubmit)
 cli.command()(jobs.jobs)
 cli.command()(top.top)
 cli.command()(logs.logs)

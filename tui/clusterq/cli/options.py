@@ -18,18 +18,6 @@ JobArgument = Annotated[
         autocompletion=completion.job_ids,
     ),
 ]
-ArgOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--arg",
-        metavar="NAME=VALUE",
-        help="Change or add one argument of your program. So does -- --lr 1e-4. Repeatable.",
-    ),
-]
-DropArgOption = Annotated[
-    list[str] | None,
-    typer.Option("--drop-arg", metavar="NAME", help="Remove one argument of your program. Repeatable."),
-]
 ScriptArgument = Annotated[
     Path, typer.Argument(metavar="SCRIPT", help="An sbatch script.", show_default=False)
 ]
@@ -46,6 +34,12 @@ SiteOption = Annotated[
         help="The site profile. Default: $CLUSTERQ_SITE.",
         autocompletion=completion.sites,
     ),
+]
+
+DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Check, print the script, and submit nothing.")]
+ForceFlag = Annotated[bool, typer.Option("--force", help="Submit even if checks fail.")]
+FollowFlag = Annotated[
+    bool, typer.Option("--follow", "-f", help="Stream the log, and exit with the job's outcome.")
 ]
 
 

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clusterq.base.findings import Finding, errors_in
+from clusterq.base.findings import errors_in
 from clusterq.cli.launch import submit_or_show
 from clusterq.cli.options import SubmitOptions
 from clusterq.cli.output import err, print_findings, print_findings_in, say
+from clusterq.cli.submit_steps import warn_of_second_copy
 from clusterq.plan.arguments import ArgumentChanges
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.script_rerun.rerun import ScriptRerun, whole_job
@@ -30,10 +31,9 @@ def resubmit_script(
     if replaces:
         rerun = rerun.taking_its_place()
     rerun = rerun.with_flags(flags).with_argument_changes(changes)
-    notes = list(rerun.notes)
-    if not replaces and (copy := rerun.second_copy()):
-        notes.append(Finding("second-copy", "warning", copy, "With --replace, the new job takes its place."))
-    print_findings(notes)
+    print_findings(rerun.notes)
+    if not replaces:
+        warn_of_second_copy(rerun.second_copy())
     checked = rerun.check()
     problems = [finding for finding in checked.findings if finding.severity != "note"]
     print_findings([finding for finding in problems if not finding.line])

@@ -10,7 +10,14 @@ from rich.console import Console
 
 from clusterq.base.findings import Finding
 from clusterq.base.units import counted
-from clusterq.cli.output import err, out, print_findings, print_json, print_table, say
+from clusterq.cli.output import err, print_findings, print_json, print_table, say
+from clusterq.cli.submit_steps import (
+    console_for_ids,
+    follow_submitted,
+    go_where_it_runs,
+    script_and_plan,
+    stop_unless_forced,
+)
 
 if TYPE_CHECKING:
     from clusterq.cli.options import SubmitOptions
@@ -68,18 +75,10 @@ def launch_sweep(
     print_findings(checked.findings)
     result: dict[str, Any] = {"group": None, "jobs": [], "job_id": None, "run_dir": None}
     result["findings"] = [asdict(finding) for finding in checked.findings]
-    status = 0 if options.force else checked.exit_status
     if options.dry_run:
         _show_dry_run(checked, result, options)
-        raise typer.Exit(status)
-    if status and options.json_output:
-        print_json(result)
-    elif status:
-        say("Nothing was submitted. Mend the errors, or add --force.")
-    if status:
-        raise typer.Exit(status)
-    if checked.exit_status:
-        say("Submitting all the same, because of --force.")
+        raise typer.Exit(0 if options.force else checked.exit_status)
+    stop_unless_forced(checked.exit_status, result, options)
     runs, told = submit()
     print_findings(told)
     _announce(checked, runs, result, options)
@@ -88,7 +87,7 @@ def launch_sweep(
 def _show_dry_run(checked: "Checked", result: dict[str, Any], options: "SubmitOptions") -> None:
     sweep = checked.sweep
     assert sweep
-    is_shown = options.force or not checked.holds_credential
+    shown = script_and_plan(checked, options)
     if not options.json_output:
         rows: list[tuple[str, dict[str, str], object]] = []
         for member, own, _ in sweep.runs:
@@ -96,14 +95,12 @@ def _show_dry_run(checked: "Checked", result: dict[str, Any], options: "SubmitOp
             rows.append((str(member.position), member.params, job and job.export_dir))
         _print_runs("RUN", rows, err)
         say(f"{_size_in_words(sweep)}. This is the script of the first:")
-        sys.stdout.buffer.write(checked.draft.script.encode() if is_shown else b"")
+        sys.stdout.buffer.write(shown["script"].encode())
         return
     for run in sweep.runs:
-        plan = run.checked.draft.plan.model_dump(exclude_none=True) if is_shown else None
+        plan = run.checked.draft.plan.model_dump(exclude_none=True) if shown["plan"] else None
         result["jobs"].append({"job_id": None, "run_dir": None, "params": run.member.params, "plan": plan})
-    print_json(
-        result | {"script": checked.draft.script if is_shown else "", "plan": result["jobs"][0]["plan"]}
-    )
+    print_json(result | shown)
 
 
 def _size_in_words(sweep: "CheckedSweep") -> str:
@@ -128,8 +125,7 @@ def _print_runs(heading: str, rows: list[tuple[str, dict[str, str], object]], co
 def _announce(
     checked: "Checked", runs: list["Run"], result: dict[str, Any], options: "SubmitOptions"
 ) -> None:
-    from clusterq.runs.code.record import read_code
-    from clusterq.runs.tracking import go_to_cluster_of
+    from clusterq.services.code import code_findings
     from clusterq.services.export_folders import export_dir_of
 
     sweep, group = checked.sweep, runs[0].group
@@ -144,16 +140,14 @@ def _announce(
         result["job_id"] = runs[0].parent_id
     for summary in list(dict.fromkeys(run.checked.summary for run in sweep.runs[:_ROWS_SHOWN]))[:5]:
         say(summary)
-    code = read_code(runs[0].folder)
-    print_findings(Finding("code", "note", note) for note in (code.notes if code else ()))
-    console = err if options.json_output or options.follow else out
+    print_findings(code_findings(runs[0]))
+    console = console_for_ids(options)
     what = f"sweep {group}" if sweep.values else f"again in sweep {group}"
     console.print(f"Submitted {what}: {_size_in_words(sweep)}", soft_wrap=True)
     _print_runs(
         "JOB", [(job["job_id"], job["params"], job.get("export_dir")) for job in result["jobs"]], console
     )
-    if go_to_cluster_of(runs[0]):
-        say(f"It is on another cluster. To see it later: export SLURM_CLUSTERS={runs[0].cluster}")
+    go_where_it_runs(runs[0])
     if options.follow:
         _follow(runs, result, options)
         return
@@ -164,19 +158,11 @@ def _announce(
 
 
 def _follow(runs: list["Run"], result: dict[str, Any], options: "SubmitOptions") -> None:
-    from clusterq.cli import follow as following
-    from clusterq.runs.tracking import just_submitted
+    from clusterq.cli.follow import exit_with_outcome
 
-    group = runs[0].group
-    try:
-        ended = following.follow(
-            list(map(just_submitted, runs)), group, console=err if options.json_output else out
-        )
-    except following.ReaderLeft:
-        say(f"Nothing reads its logs any more; sweep {group} goes on.")
-        raise typer.Exit(1) from None
+    ended = follow_submitted(runs, runs[0].group, options)
     if options.json_output:
         states = {item.job.id: item.job.state for item in ended or ()}
         jobs = [job | {"state": states.get(job["job_id"])} for job in result["jobs"]]
         print_json(result | {"jobs": jobs, "state": ended[0].job.state if ended else None})
-    following.exit_with_outcome(ended)
+    exit_with_outcome(ended)

@@ -48,6 +48,10 @@ class CheckedStage(NamedTuple):
     def after(self) -> list[str]:
         return self.checked.draft.plan.after
 
+    @property
+    def after_in_words(self) -> str:
+        return f", after {', '.join(self.after)}" if self.after else ""
+
 
 @dataclass(frozen=True)
 class CheckedChain:
