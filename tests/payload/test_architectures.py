@@ -89,7 +89,8 @@ def test_gpt_2_keeps_its_weights_transposed(job, recipe):
     assert report["perplexity"]["after"] == pytest.approx(report["perplexity"]["before"], rel=0.02)
     if recipe == "none":
         exported = {name.removeprefix("transformer."): t for name, t in load_tensors(run.export).items()}
-        assert all(exported[name].equal(tensor) for name, tensor in load_tensors(run.model).items())
+        weights = {name: t for name, t in load_tensors(run.model).items() if not name.endswith(".attn.bias")}
+        assert all(exported[name].equal(tensor) for name, tensor in weights.items())
     else:
         assert 0.08 < report["verification"]["relative_error"] < 0.14
 

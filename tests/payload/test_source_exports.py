@@ -1,6 +1,7 @@
 """Each kind of source gives the export of its plain equal, byte for byte, and is validated against that."""
 
 import json
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from payload import remote_model, trained
-from payload.reader import differing_tensors
+from payload.reader import differing_tensors, load_tensors
 from payload.runs import ENVIRONMENT, HERE, Run, run_on_ranks, torchrun
 from payload.tiny_models import make_tokenizer
 
@@ -212,3 +213,18 @@ def test_the_licence_comes_from_the_model_card(job, models, tmp_path):
     (model / "README.md").write_bytes(b"---\r\nlicense: other\r\nlicense_name: lab-1.0\r\n---\r\n# A model")
     source = job("--recipe=fp8", "--no-eval", model=model).here().report["source"]
     assert (source["license"], source["license_name"], source["license_link"]) == ("other", "lab-1.0", None)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--recipe=w4a16", "--method=max"], ["--recipe=fp8", "--kv-cache=none", "--loop=ordinary"]]
+)
+def test_an_export_has_no_old_masks_and_names_no_local_folder(job, models, tmp_path, flags):
+    model = shutil.copytree(models("pythia"), tmp_path / "model")
+    trained.edit_json(model / "config.json", _name_or_path=str(tmp_path / "base"))
+    (tmp_path / "notes.txt").write_text("".join(f"{number} is confidential\n" for number in range(40)))
+    run = job(*flags, f"--dataset={tmp_path / 'notes.txt'}", model=model).here()
+    assert not [name for name in load_tensors(run.export) if name.endswith("attention.bias")]
+    for path in run.export.iterdir():
+        assert not re.search(f"{re.escape(str(tmp_path))}|confidential".encode(), path.read_bytes()), (
+            path.name
+        )

@@ -23,12 +23,12 @@ from clusterq_ptq.sources.placement import Placement
 from clusterq_ptq.sources.readers import Renamed, open_stored
 from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.source.adapter import Adapter
-from clusterq_ptq.spec.source.contents import Contents, with_setting
+from clusterq_ptq.spec.source.contents import Contents, is_unused_mask, with_setting
 from clusterq_ptq.spec.source.files import ADAPTER_CONFIG, CONFIG, DTYPES, ModelFiles, path_of
 from clusterq_ptq.spec.source.parts import SourceParts
 from clusterq_ptq.spec.source.side_files import unloaded_weights
 from clusterq_ptq.spec.source.weights import SAFETENSORS
-from clusterq_ptq.storage.checkpoint import Checkpoint, Tensors
+from clusterq_ptq.storage.checkpoint import Checkpoint, Entry, Tensors
 
 
 class Source(Checkpoint):
@@ -47,7 +47,7 @@ class Source(Checkpoint):
         # transformers can load such a folder as it is.
         self.is_plain = not (is_from_training or contents.scaled or contents.adapter or len(parts.places) > 1)
         if self.is_plain:
-            self.entries = self._weights.entries
+            self.entries = self._used_entries()
             return
 
         self.folder = self._gather_files(scratch())
@@ -65,7 +65,7 @@ class Source(Checkpoint):
                 self._merge(contents.adapter, model)
             copies = self._settle_ties(model)
         self.entries = {
-            key: entry for key, entry in sorted(self._weights.entries.items()) if key not in copies
+            key: entry for key, entry in sorted(self._used_entries().items()) if key not in copies
         }
 
     @property
@@ -87,6 +87,10 @@ class Source(Checkpoint):
         except JobRefused as error:
             cause = error.cause.replace(str(self.folder), part.label)
             raise JobRefused(cause, error.fix, origin=error.origin) from error
+
+    def _used_entries(self) -> dict[str, Entry]:
+        entries, config = self._weights.entries, self.contents.config
+        return {key: entry for key, entry in entries.items() if not is_unused_mask(key, config)}
 
     def _gather_files(self, scratch: Path) -> Path:
         folder = scratch / "source"

@@ -1,14 +1,19 @@
 """The last steps of a job: the export moves, and its report appears. A kill between the two is recovered."""
 
+import json
 import os
 from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
 
 from clusterq_ptq.model_card import model_card
 from clusterq_ptq.spec.export_folder import MODEL_CARD, signed
 from clusterq_ptq.spec.options import Options
+from clusterq_ptq.spec.paths import is_hub_id
 from clusterq_ptq.spec.receipt import Receipt, deciding_settings, read_receipt, stamp
 from clusterq_ptq.spec.report import Report
 from clusterq_ptq.spec.run_files import REPORT
+from clusterq_ptq.spec.source.files import CONFIG
 from clusterq_ptq.storage.files import files_under, flush_to_disk, write_json
 from clusterq_ptq.storage.workspace import Workspace, is_requeued
 
@@ -21,6 +26,7 @@ def publish(options: Options, workspace: Workspace, report: Report) -> Receipt:
     """Move the checkpoint to the export folder or, if the report rejects it, to a folder beside that."""
     destination = workspace.unused_name("rejected") if report.rejection else options.export_dir
     checkpoint = workspace.checkpoint
+    _hide_local_folders(checkpoint / CONFIG)
     (checkpoint / MODEL_CARD).write_bytes(signed(model_card(report).encode()))
     flush_to_disk(checkpoint / MODEL_CARD)
     stamps = {str(path.relative_to(checkpoint)): stamp(path) for path in files_under(checkpoint)}
@@ -53,6 +59,22 @@ def earlier_receipt(options: Options, workspace: Workspace) -> Receipt | None:
 def finish_publishing(options: Options, workspace: Workspace, receipt: Receipt) -> None:
     _stage_report(options, receipt)
     _show_report(options, workspace)
+
+
+def _hide_local_folders(config: Path) -> None:
+    """transformers 4 wrote into a config, and into its parts, where each was loaded from. An export may be shared."""
+
+    def with_last_part(table: dict[str, Any]) -> dict[str, Any]:
+        place = table.get("_name_or_path")
+        if isinstance(place, str) and not is_hub_id(place):
+            return table | {"_name_or_path": Path(place).name}
+        return table
+
+    content = config.read_bytes()
+    public = json.loads(content, object_hook=with_last_part)
+    if public != json.loads(content):
+        config.write_text(json.dumps(public, indent=2) + "\n")
+        flush_to_disk(config)
 
 
 def _stage_report(options: Options, receipt: Receipt) -> None:

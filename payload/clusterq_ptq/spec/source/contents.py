@@ -1,6 +1,7 @@
 """What a source holds, and the plain model that it stands for: merged, dequantized and named as usual."""
 
 import copy
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,10 @@ from clusterq_ptq.spec.source.scaled import (
 from clusterq_ptq.spec.source.side_files import unloaded_weights
 from clusterq_ptq.spec.source.state_dicts import Origin, find_origins
 from clusterq_ptq.spec.source.weights import SAFETENSORS, StoredWeights, read_files, read_weights
+
+# Older releases of transformers saved these models' causal masks, which grow with the square of the context.
+_TYPES_WITH_MASKS = ("gpt2", "gpt_neo", "gpt_neox", "gptj")
+_MASK = re.compile(r".*\.(attn|attention)\.(masked_)?bias")
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ def read_contents(parts: SourceParts) -> Contents:
     tensors = {name: origin.tensor for name, origin in origins.items()}
     scaled = find_scaled(label, tensors, config)
     tensors = plain_tensors(tensors, scaled)
+    tensors = {name: tensor for name, tensor in tensors.items() if not is_unused_mask(name, config)}
     if scaled:
         config = without_quantization(config)
     if stored.kind != SAFETENSORS:
@@ -64,6 +70,12 @@ def read_contents(parts: SourceParts) -> Contents:
         if size := vocabulary_size(adapter):
             config = with_setting(config, "vocab_size", size)
     return Contents(stored, origins, scaled, adapter, config, tensors)
+
+
+def is_unused_mask(name: str, config: dict[str, Any]) -> bool:
+    """transformers and the engines build these anew. A model's own code may still load them."""
+    is_native = config.get("model_type") in _TYPES_WITH_MASKS and "auto_map" not in config
+    return is_native and bool(_MASK.fullmatch(name))
 
 
 def with_setting(config: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
