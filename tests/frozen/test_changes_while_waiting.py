@@ -218,6 +218,21 @@ def test_the_log_and_the_record_name_what_a_program_without_a_hook_reads_live(fr
     assert f"changed since the submit: {', '.join(changed)}. " in isolated.done.stderr
 
 
+def test_what_a_shell_may_have_seen_live_is_recorded(freeze, project):
+    repository(project, {"conf/a.yaml": "old", "a.py": "print(open('conf/a.yaml').read())", "made.yaml": ""})
+    write(project, {"b.py": "print('old')"})
+    # The job cannot tell this from an edit by hand.
+    edits = "python -I -c \"for n in 'conf/a.yaml', 'b.py': open(n, 'w').write('print(2)')\""
+    own = "echo x > made.yaml; python -c \"open('made.yaml')\""
+    job = freeze(project, body=f"echo conf/*; {own}; {edits}; python a.py; python b.py")
+    write(project, {"conf/b.yaml": ""})
+    assert job.run() == ["conf/a.yaml", "conf/b.yaml", "print(2)", "2"]
+    assert job.record.changed_files() == [
+        f"{project}/{name}" for name in ("b.py", "conf/a.yaml", "conf/b.yaml")
+    ]
+    assert "conf/a.yaml has changed while the job ran" in job.done.stderr
+
+
 def test_any_run_that_shares_a_copy_can_be_deleted(freeze, project):
     repository(project, {"a.py": "print('old')"})
     snapshot = Snapshot()

@@ -1,6 +1,7 @@
 """Real jobs that are held, edited and released."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,31 @@ def test_a_body_and_a_users_own_scripts(tree):
     assert seen_by(plain, sets, body, live, posix) == [["old"] * 3] * 3 + [["new"] * 3] * 2
     assert "argument" in Path(f"slurm-{sets['job_id']}.out").read_text()
     assert "/dev/shm/clusterq-" in Path(f"slurm-{plain['job_id']}.out").read_text()
+
+
+def test_a_result_that_a_sweeps_runs_share_unseen_is_kept_and_the_first_run_can_go(tree):
+    program = """\
+import os, sys
+for name in ("result.txt", "result.txt", "draft"):
+    open(name, "w").write(sys.argv[1])
+os.replace("draft", "model.txt")
+"""
+    write(tree, {"saves.py": program})
+    sweep = ("--sweep=seed=a,b,c", "--max-running=1", "--launcher=srun")
+    gone, first, second = clusterq_json("submit", *HELD, *sweep, "--", "saves.py", "{seed}")["jobs"]
+    clusterq("cancel", gone["job_id"])
+    shutil.rmtree(gone["run_dir"])
+    for job in (first, second):
+        slurm("scontrol", "release", job["job_id"])
+        assert wait_for_state(job["job_id"], "COMPLETED", "FAILED") == "COMPLETED", log_of(job)
+    kept = sorted(Path(second["run_dir"]).glob("overwritten/*"), key=lambda path: path.name[-5])
+    assert [(path.name.split("-")[-1], path.read_text()) for path in kept] == [
+        ("model.txt", "b"),
+        ("result.txt", "b"),
+    ]
+    assert (tree / "result.txt").read_text() == "c"
+    assert "overwrites" not in log_of(first)
+    assert "result.txt, which run 1 of its sweep wrote" in log_of(second)
 
 
 def test_a_job_runs_after_its_project_was_renamed(tree):

@@ -62,7 +62,7 @@ class CodeRecord:
         return b""
 
     def changed_files(self) -> list[str]:
-        """Return the frozen files that the job found edited or removed as it started."""
+        """Return the files that the job found edited, removed or added, and by no job that it knows of."""
         paths: set[bytes] = set()
         for listing in (self.run_dir / index.EDITED).glob(f"*{index.CHANGES_SUFFIX}"):
             with suppress(OSError):

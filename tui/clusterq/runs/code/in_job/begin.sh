@@ -3,7 +3,7 @@
 # Where its stderr is silenced to hide a trace, clusterq_errors is the descriptor for messages.
 export CLUSTERQ_CODE=${BASH_SOURCE[0]%/.clusterq/*} CLUSTERQ_CODE_JOB=$SLURM_JOB_ID
 # A job that was submitted from another has inherited these.
-unset CLUSTERQ_CODE_SHELL CLUSTERQ_CODE_EDITED
+unset CLUSTERQ_CODE_SHELL CLUSTERQ_CODE_EDITED CLUSTERQ_CODE_SETUP
 
 # Folders that went while the job waited come back empty, so that it can enter them and put its outputs there.
 # A tree's top is listed with the inode of the folder that held it. If that differs, this node has another disk there.

@@ -97,7 +97,8 @@ def frozen_command(code: str, words: "list[str]") -> "tuple[list[str], bool]":
     is_shell = os.path.basename(words[0]) in ("bash", "sh", "dash")
     if not is_shell and _has_hooked_python(interpreter + words):
         if os.environ.get("SLURM_PROCID", "0") == "0":
-            changes.record(code, files, files.changed_paths(), is_python=True)
+            edited = [path for path in files.changed_paths() if files.changed_at(path)]
+            changes.record_at_start(os.path.dirname(code), edited, is_python=True)
         return words, False
     os.environ["CLUSTERQ_CODE_SHELL"] = "1"
     prepare_for_shell(code, files)

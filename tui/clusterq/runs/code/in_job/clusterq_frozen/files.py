@@ -10,8 +10,8 @@ import sys
 from _io import open
 from posix import listdir, stat
 
-from . import index
-from .marks import Marks
+from . import changes, index
+from .marks import Marks, file_name_for, is_visitor
 from .places import is_there, real_path, real_place, suffix_of
 
 # File systems round their times, and their clocks differ a little.
@@ -79,6 +79,9 @@ class FrozenFiles:
         """Return the frozen files that differ from the live ones, whoever changed them."""
         return [path for path in self._files if not self._is_alike(path)]
 
+    def is_in_a_tree(self, real: str) -> bool:
+        return real.startswith(self._root_prefixes)
+
     def copy_of_folder(self, folder: str) -> "str | None":
         """Return the copy of a folder, if it has one."""
         real = real_path(folder)
@@ -102,17 +105,29 @@ class FrozenFiles:
         return self._copy_of(real)
 
     def hides(self, path: str) -> bool:
-        """Tell whether a file was put among the frozen ones while the job waited, and by no job."""
+        """Tell whether Python is not to find a file, and if so say that."""
         real = real_place(path)
-        if not self._is_closed(real) or not is_there(real) or _waited_for_another():
-            return False
-        if self._marks.has(real, self._taken) or self._marks.has_pattern(real, self._taken):
-            return False
-        if stat(real).st_ctime >= self._start_of("first"):
+        if not self._was_added(real):
             return False
         self._unseen.add(real)
         self._tell(real, f"{real} was added after the submit, so the job does not find it")
         return True
+
+    def _was_added(self, real: str) -> bool:
+        """Tell whether a file was put among the frozen ones while the job waited, and by no job."""
+        if not self._is_closed(real) or not is_there(real) or _waited_for_another():
+            return False
+        if self._marks.has(real, self._taken) or self._marks.has_pattern(real, self._taken):
+            return False
+        return stat(real).st_ctime < self._start_of("first")
+
+    def added_paths(self) -> "list[str]":
+        """Return the added files beside frozen ones, which a shell's `*` finds."""
+        paths = []
+        for folder in {os.path.dirname(pattern) for pattern in self._closed}:
+            if os.access(folder, os.R_OK) and os.path.isdir(folder):
+                paths += [f"{folder}/{name}" for name in listdir(folder)]
+        return [path for path in paths if self._was_added(path)]
 
     def listing_changes(self, folder: str) -> "tuple[set[str], set[str]]":
         """Return the names that a folder's listing is to lose, and those that it is to regain."""
@@ -132,13 +147,23 @@ class FrozenFiles:
             message = f"{path} has changed since the submit; the job reads it as it was submitted"
             self._tell(real_place(path), message)
 
+    def note_read_in_place(self, path: str) -> None:
+        """Say so if code or settings changed while the job ran. That may be its shell's work, or the user's edit."""
+        real = self._find(path)
+        if not real or real in self._told or self._files[real][0] not in _MADE_IN_EACH_ATTEMPT:
+            return
+        if is_there(real) and not self._is_alike(real) and not self._is_marked(real, *self._files[real]):
+            self._tell(real, f"{path} has changed while the job ran; the job reads it as it is now")
+            if not is_visitor():
+                changes.store(self._run_dir, f"read-{file_name_for(real)}", [real])
+
     def note_write(self, path: str) -> None:
         """Leave a mark before a file or folder is written, moved or removed, so that no job reads its old copy."""
         name = path.rstrip("/").rpartition("/")[2]
         if name not in self.names and "." in name and not name.endswith(self._marked_suffixes):
             return
         real = self._find(path) or real_place(path)
-        if not real.startswith(self._root_prefixes):
+        if not self.is_in_a_tree(real):
             return
         if real in self._unseen:
             self._unseen.remove(real)

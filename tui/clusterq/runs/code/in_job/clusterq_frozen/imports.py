@@ -58,6 +58,7 @@ def _read_modules_from_the_copy(files: FrozenFiles) -> None:
         if copy and type(self) is not _SourceLoader:
             return self.source_to_code(self.get_data(path), path)
         if not copy:
+            files.note_read_in_place(path)
             return get_code(self, name)
         code = get_code(_SourceLoader(name, copy), name)
         sys.modules["_imp"]._fix_co_filename(code, path)
@@ -103,6 +104,7 @@ class _FolderFinder(_machinery.FileFinder):  # type: ignore[misc]
 def _script_finder(files: FrozenFiles, path: str) -> "_ScriptFinder":
     copy = files.changed_at(path) or files.changed_at(os.path.realpath(path))
     if not copy:
+        files.note_read_in_place(path)
         raise ImportError("The script is as it was submitted, so Python can read it itself.")
     return _ScriptFinder(path, copy)
 

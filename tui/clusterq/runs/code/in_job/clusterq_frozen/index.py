@@ -7,7 +7,7 @@ FOLDERS = "folders"
 SCRIPTS = "scripts"
 # In the run directory.
 EDITED = "edited"
-# There, of each attempt's list of the files that had changed. Each path ends in NUL.
+# There, of each list of files that had changed. Each path ends in NUL.
 CHANGES_SUFFIX = ".changed"
 
 # A tree starts with the name of its copy and the path of its original.

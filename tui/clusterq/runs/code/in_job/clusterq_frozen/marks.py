@@ -53,8 +53,12 @@ class Marks:
         return self.has(_pattern_of(real), since)
 
     def _path_of(self, real: str) -> str:
-        # The remainder by a large prime: a hash that needs no import.
-        return f"{self._folder}/{int.from_bytes(os.fsencode(real), 'big') % (2**127 - 2721):032x}"
+        return f"{self._folder}/{file_name_for(real)}"
+
+
+def file_name_for(text: str) -> str:
+    # The remainder by a large prime: a hash that needs no import.
+    return f"{int.from_bytes(os.fsencode(text), 'big') % (2**127 - 2721):032x}"
 
 
 def _pattern_of(real: str) -> str:

@@ -8,6 +8,7 @@ import sys
 
 from .files import FrozenFiles
 from .listing import entries_as_submitted
+from .overwrites import Overwrites
 from .places import is_there
 
 TYPE_CHECKING = False
@@ -60,17 +61,29 @@ class _StandIn:
         return repr(self.__wrapped__)
 
 
-class _Open(_StandIn):
+class _Writing(_StandIn):
+    """Stands for a function that may replace what a file holds."""
+
+    def __init__(self, module: "Any", name: str, files: FrozenFiles, overwrites: Overwrites) -> None:
+        super().__init__(module, name, files)
+        self._overwrites = overwrites
+
+
+class _Open(_Writing):
     def _call(self, arguments: "tuple[Any, ...]", options: "dict[str, Any]") -> "Any":
         path = _text_of(arguments[0] if arguments else options.get("file"))
         mode = arguments[1] if len(arguments) > 1 else options.get("mode", "r")
         if not path or not isinstance(mode, str):
             pass
         elif mode.strip("rbtU"):
+            if "w" in mode:
+                self._overwrites.before_replacing(path)
             self._files.note_write(path)
         elif path.rpartition("/")[2] in self._files.names and len(arguments) < 8:
             copy = self._files.changed_at(path)
-            if copy and _is_plain(options.get("opener")):
+            if not copy:
+                self._files.note_read_in_place(path)
+            elif _is_plain(options.get("opener")):
                 self._files.note_read(path)
                 # The file object keeps the name that was asked for.
                 options["opener"] = lambda _, flags: os.open(copy, flags)
@@ -147,13 +160,15 @@ class _OpenDescriptor(_StandIn):
         return self.__wrapped__(*arguments, **options)
 
 
-class _Change(_StandIn):
+class _Change(_Writing):
     """Stands for a function that moves or removes the paths that it is given."""
 
     def _call(self, arguments: "tuple[Any, ...]", options: "dict[str, Any]") -> "Any":
         folders = (options.get("src_dir_fd", options.get("dir_fd")), options.get("dst_dir_fd"))
         paths = [_in_folder(path, folder) for path, folder in zip(arguments, folders)]
         removes_deleted_file = len(paths) == 1 and self._files.changed_at(paths[0]) and not is_there(paths[0])
+        if len(paths) == 2:
+            self._overwrites.before_replacing(paths[1])
         for path in paths:
             self._files.note_write(path)
         return None if removes_deleted_file else self.__wrapped__(*arguments, **options)
@@ -178,8 +193,8 @@ def _in_folder(path: "Any", descriptor: "int | None") -> str:
     return text if descriptor is None else os.path.join(f"/proc/self/fd/{descriptor}", text)
 
 
-def install(files: FrozenFiles) -> None:
-    builtins.open = _Open(io, "open", files)
+def install(files: FrozenFiles, overwrites: Overwrites) -> None:
+    builtins.open = _Open(io, "open", files, overwrites)
     if sys.version_info >= (3, 8):
         _OpenCode(io, "open_code", files)
     _Stat(os, "stat", files)
@@ -190,4 +205,4 @@ def install(files: FrozenFiles) -> None:
         _List(os, name, files)
     _OpenDescriptor(os, "open", files)
     for name in ("rename", "replace", "remove", "unlink"):
-        _Change(os, name, files)
+        _Change(os, name, files, overwrites)

@@ -40,7 +40,8 @@ def compare_for_shell(code: str, files: FrozenFiles) -> bool:
     changed = files.changed_paths()
     _touch(f"{edited}/names", {os.path.basename(path) for path in changed})
     # A tool that reads one says nothing, since a script may capture its stderr.
-    changes.record(code, files, changed, is_python=False)
+    by_no_job = [path for path in changed if files.changed_at(path)] + files.added_paths()
+    changes.record_at_start(os.path.dirname(code), by_no_job, is_python=False)
     if changed:
         os.makedirs(f"{edited}/bin", exist_ok=True)
         for tool in filter(shutil.which, _READERS.split()):

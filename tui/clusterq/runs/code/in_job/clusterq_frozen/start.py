@@ -5,6 +5,7 @@ import os
 from . import imports, installed, opening
 from .files import FrozenFiles
 from .marks import is_visitor
+from .overwrites import Overwrites
 
 
 def start(code: str) -> None:
@@ -15,4 +16,4 @@ def start(code: str) -> None:
     files = FrozenFiles(code)
     if files:
         imports.install(files)
-        opening.install(files)
+        opening.install(files, Overwrites(files, os.path.dirname(code)))
