@@ -210,6 +210,17 @@ def earlier_checkpoints(tmp_path, monkeypatch):
     monkeypatch.setenv("SCRATCH", "/scratch/me")
     (tmp_path / "old").mkdir()
     (tmp_path / "old.ckpt").touch()
+    files = {
+        "a.yaml": "trainer:\n  output_dir: out/a\n",
+        "lr-1.json": '{"save_path": "same"}',
+        "lr-2.json": '{"save_path": "same"}',
+        "b.toml": 'out = "x.csv"',
+        "none.yaml": "output: softmax\nlog_file: ${now}.log\ncheckpoint_dir: base\nsave_dir: ???\nloop: &a {b: *a}",
+        "broken.yaml": "output_dir: [",
+        "results.json": "[]",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
 
 
 @pytest.mark.parametrize(
@@ -233,6 +244,11 @@ def earlier_checkpoints(tmp_path, monkeypatch):
         ("""bash -c 'train --out "$SCRATCH/x"'""", "--out $SCRATCH/x"),
         ("bash -c 'D=out; train --save $D/last.pt'", "--save $D/last.pt"),
         ("bash -c 'cd {run}; train --out ../x'", "--out ../x"),
+        ("train.py --config a.yaml", "trainer.output_dir out/a in a.yaml"),
+        ("train.py --seed {seed} --config=lr-{lr}.json", "save_path same in lr-1.json"),
+        ("train.py b.toml", "out x.csv in b.toml"),
+        ("train.py data results/model.pt", "the argument results/model.pt"),
+        ("train.py --dest ./outputs/x", "--dest ./outputs/x"),
     ],
 )
 def test_an_output_that_runs_share_is_refused(earlier_checkpoints, line, named):
@@ -249,6 +265,9 @@ def test_an_output_that_runs_share_is_refused(earlier_checkpoints, line, named):
         "set -o pipefail; train.py -o adam --save best; ssh -o UserKnownHostsFile=a/b node",
         "train.py --log-dir logs --name {run}",
         "train.py --ckpt_path old.ckpt",
+        "train.py a.yaml trainer.output_dir=out/{run}",
+        "train.py a.yaml --output_dir $CLUSTERQ_RUN_DIR",
+        "train.py none.yaml broken.yaml results.json org/model results/{run} >> results.csv",
         "python eval.py --checkpoint-dir old",
         "OUT=out; train.py --out $OUT/{run}",
         "OUT=out/$SLURM_JOB_ID; train.py --out $OUT > $CLUSTERQ_RUN_DIR/x.txt",

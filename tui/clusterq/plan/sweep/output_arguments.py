@@ -1,4 +1,4 @@
-"""Finding the paths that a user's program is told to write, by the names that programs give such options.
+"""Finding the paths that a user's program is told to write, by the names that programs give such options and keys.
 
 A path that two runs share stops the submit. So a value counts only if it can be a path, and an option only if it is
 not likely to name an input.
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from clusterq.plan.command_line import SHELL_TOKEN
 from clusterq.plan.outputs import absolute, workdir_of
 from clusterq.plan.storage import Values
+from clusterq.plan.sweep.settings_files import settings_in
 from clusterq.plan.texts import readers_of
 
 _PLACE = r"_?(dir|directory|folder|path|file|filename|prefix)"
@@ -34,6 +35,8 @@ _NO_PATH = re.compile(
     r"(?i)-.*|[<>;&|()\n]|[\d.]*\d|/dev/.*|true|false|none|null|no|yes|jsonl?|csv|tsv|yaml|te?xt|table|std(out|err)|"
 )
 _LIKE_A_PATH = re.compile(r"[^=]*(/.*|\.[A-Za-z]\w*)|(out|res|run|log|ckpt|checkpoint|exp)[\w-]*")
+# Whatever its option, such a path is no input if it does not exist.
+_NAMES_OUTPUT = re.compile(r"(\.*/)*(out|outputs?|results?|runs|ckpts?|checkpoints?)(/\S*|\.[a-z]+)")
 # What the job fills in may hold its id, or the time.
 _FILLED_LATER = re.compile(r"[$`%]|\{output}")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)}")
@@ -47,10 +50,12 @@ class Output(NamedTuple):
     path: str
     # What two runs must not have in common: the absolute path, with the variables that are known at the submit.
     place: str
+    # The file that holds it, if the command does not.
+    settings_file: str = ""
 
 
 def outputs_of(values: Values) -> list[Output]:
-    """Return what a run's arguments, redirections and variables name as outputs."""
+    """Return what a run's arguments, redirections, variables and settings files name as outputs."""
     words, code = _words(values)
     candidates = list(_candidates(values, words, code))
     run_names = [item.path for item in candidates if _kind_of(item.option) == "run name"]
@@ -66,7 +71,28 @@ def outputs_of(values: Values) -> list[Output]:
                 outputs.append(item)
         elif kind == "written" or (kind == "vague" and _LIKE_A_PATH.fullmatch(item.path)):
             outputs.append(item)
-    return outputs
+    # Any place or name that the command gives may be what keeps the runs apart.
+    if any(_kind_of(item.option) != "vague" for item in candidates) or outputs or "cd" in words:
+        return outputs
+    return list(_outputs_without_an_option(values, words))
+
+
+def _outputs_without_an_option(values: Values, words: list[str]) -> Iterator[Output]:
+    folder = workdir_of({"launch": _table(values, "launch")})
+    runtime = _table(values, "runtime")
+    may_appear = values.get("after") or runtime.get("setup") or runtime.get("image")
+    for before, word in zip(["", *words], words, strict=False):
+        name, _, path = word.rpartition("=")
+        if _FILLED_LATER.search(path) or before.endswith((">", "-a")):
+            continue
+        place = absolute(path, folder)
+        if _NAMES_OUTPUT.fullmatch(path) and not may_appear and not os.path.lexists(place):
+            yield Output(name or (before if before.startswith("-") else "the argument"), path, place)
+        for key, value in settings_in(place):
+            is_path = re.search(f"{_PLACE}$", key) or _LIKE_A_PATH.fullmatch(value)
+            is_certain = not _NO_PATH.fullmatch(value) and not re.search(r"[$%{?]", value)
+            if _kind_of(key) == "written" and is_path and is_certain:
+                yield Output(key, value, absolute(value, folder), path)
 
 
 @lru_cache(1024)

@@ -109,7 +109,7 @@ def _outputs(run: Combination) -> list[Output]:
 
 
 def _same_output(output: Output, one: Combination, other: Combination) -> Finding:
-    option, path, _ = output
+    option, path, _, settings_file = output
     apart = f"{{{RUN}}}"
     if RUN in one.params:
         # A parameter has taken the label's placeholder.
@@ -118,9 +118,11 @@ def _same_output(output: Output, one: Combination, other: Combination) -> Findin
     own = f"{path.removesuffix(suffix)}-{apart}{suffix}" if suffix else f"{path.rstrip('/')}/{apart}"
     example = fill_in(own, {RUN: one.label} | one.params)
     both = f"{params_in_words(one.params)} and with {params_in_words(other.params)}"
-    message = f"The runs with {both} both have {option} {path}, and would overwrite each other."
+    where = f" in {settings_file}" if settings_file else ""
+    message = f"The runs with {both} both have {option} {path}{where}, and would overwrite each other."
+    how = f"On the command line, set {option} to" if settings_file else "Write"
     fix = (
-        f"Write {own}, which gives {example}. "
+        f"{how} {own}, which gives {example}. "
         "If the program only reads it, or keeps its runs apart itself, add --force."
     )
     return Finding(OUTPUT_RULE, "error", message, fix)
