@@ -8,6 +8,7 @@ import pytest
 from clusterq.base.errors import BadInput
 from clusterq.base.files import write_atomically
 from clusterq.plan.storage import read_values
+from clusterq.runs.store import run_folder
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,17 @@ def test_a_file_is_never_more_open_than_it_ends(tmp_path, monkeypatch, before, p
     assert (path.read_text(), stat.S_IMODE(path.stat().st_mode)) == ("key", after)
     assert stat.S_IMODE(while_written[0]) & ~after == 0
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_the_group_cannot_swap_a_run_under_umask_002(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "new/state"))
+    umask = os.umask(0o002)
+    try:
+        with run_folder(None, "job") as folder:
+            made = [path for path in folder.parents if path.is_relative_to(tmp_path / "new")]
+    finally:
+        os.umask(umask)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *made)] == [0o700] + [0o755] * 4
 
 
 @pytest.mark.parametrize(

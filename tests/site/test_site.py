@@ -6,6 +6,7 @@ from support.cluster import clusterq, clusterq_json
 
 def test_init_writes_a_profile_that_submit_uses_and_guesses_no_network(sandbox, tmp_path):
     path = clusterq_json("init", env={"SCRATCH": str(tmp_path)})["path"]
+    assert Path(path).stat().st_mode & 0o777 == 0o600
     with Path(path).open("rb") as file:
         profile = tomllib.load(file)
     assert profile["resources"] == {"partition": "gpu", "gpu_request": "gpus-per-node"}

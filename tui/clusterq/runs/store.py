@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from clusterq.base.errors import ClusterqError
-from clusterq.base.folders import state_dir
+from clusterq.base.folders import make_own_folder, state_dir
 from clusterq.runs.record import Run
 from clusterq_ptq.spec import run_files
 
@@ -42,11 +42,11 @@ def run_folder(runs_dir: Path | None, job_name: str, group_tag: str = "") -> Abs
 def folder_at(folder: Path) -> Iterator[Path]:
     """Make a private folder and its link in the index. Both are removed again if it cannot be filled."""
     try:
+        make_own_folder(default_runs_dir())
         # It will hold the user's script, variables and logs, and any of those may hold a key.
         folder.mkdir(mode=0o700, parents=True)
         link = default_runs_dir() / folder.name
         if not link.exists():
-            link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(folder)
         yield folder
     except BaseException as error:

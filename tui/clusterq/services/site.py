@@ -26,10 +26,9 @@ def write_profile(site: str, *, overwrite: bool) -> Path:
     if path.exists() and not overwrite:
         raise BadInput(f"The profile {path} exists.", "Edit it, or replace it with --force.")
     shared = _shared_profile(site)
-    if shared and shared != path:
-        write_atomically(path, _laid_over(shared))
-    else:
-        write_atomically(path, detect_profile())
+    text = _laid_over(shared) if shared and shared != path else detect_profile()
+    # It is where a webhook's address or a token is added later.
+    write_atomically(path, text, private=True)
     return path
 
 
