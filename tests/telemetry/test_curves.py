@@ -37,6 +37,23 @@ def test_ranks_without_labels_that_print_the_step_and_the_loss_apart(tmp_path):
     assert found.loss.points[-2:] == [(2, 0.2), (3, 0.3)]
 
 
+@pytest.mark.parametrize(
+    "message", ["bash: line 53: kill: (336) - No such process", "  WARN retries=3 port: 80"]
+)
+def test_a_message_that_runs_into_a_bar_makes_no_curve(tmp_path, message):
+    bars = "".join(
+        f"\r {step}0%|#| {step}/10 [00:0{step}<00:09, 1.00it/s, loss=0.{step}]" for step in (1, 2, 3)
+    )
+    found = metrics_of(tmp_path, f"{bars}{message}\n")
+    assert sorted(found.series) == ["it/s", "loss"]
+    assert found.loss.points == [(1, 0.1), (2, 0.2), (3, 0.3)]
+
+
+def test_a_quantizations_progress_makes_no_curve(tmp_path):
+    text = lines("[rank0]:clusterq_ptq: calibrate: {}/30, 0:03:35 left", [2, 4, 6, 7, 8])
+    assert not metrics_of(tmp_path, text).series
+
+
 def test_a_resumed_run_replaces_the_steps_that_it_repeats(tmp_path):
     text = lines("step {} loss 2", range(10, 70, 10)) + lines("step {} loss 1", [30, 40])
     found = metrics_of(tmp_path, text)

@@ -21,6 +21,8 @@ _TQDM = re.compile(
     rf"(?:, +\d+%)? \[(?P<elapsed>{_CLOCK})(?:<(?P<left>{_CLOCK}|\?))?(?:, *(?P<rate>[\d.]+[kM]?|"
     rf"\?) ?(?P<unit>[^,\]]*))?"
 )
+# The end of tqdm's bar, where other text follows it.
+_TEXT_AFTER_BAR = re.compile(r"(?:/s|s/[a-z]{1,12})(?:, [^\[\]]{0,1000})?\] *(?=\S)")
 _KERAS = re.compile(r"^ *(?P<done>\d+)/(?P<total>\d+) (?:\[[=>.]{10,}\]|━{10,}|(?=- \d+s - ))")
 _RICH = re.compile(
     rf"[━╸╺─ ]*[━╸╺─]{{5}} +(?:\d+% +)?(?P<done>\d+)/(?P<total>\d+)(?: +(?P<elapsed>{_CLOCK}) [•<] (?P<left>{_CLOCK}))?"
@@ -134,6 +136,20 @@ class LineReader:
         taken = set(found.values())
         guessed = {name: value for name, value in reading.values.items() if value not in taken}
         reading.values = found | {name: value for name, value in guessed.items() if name not in found}
+
+
+def split_message_from_bar(text: str) -> list[str]:
+    """Return a bar and a message that ran into it as two lines: tqdm leaves its line open.
+
+    Text with a measure or a counter stays with the bar, which gives its step.
+    """
+    if text.endswith("]") or len(text) > MAX_LINE_LENGTH or not (end := _TEXT_AFTER_BAR.search(text)):
+        return [text]
+    bar, message = text[: end.end()], text[end.end() :]
+    reading = LineReader().read(message)
+    if reading.has_measure or reading.step is not None or reading.epoch is not None or not _TQDM.search(bar):
+        return [text]
+    return [bar, message]
 
 
 def _take_bar(text: str, reading: Reading) -> str:

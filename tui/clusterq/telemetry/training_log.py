@@ -14,7 +14,7 @@ from clusterq.telemetry import names
 from clusterq.telemetry.activity import activity_in, planned_epochs, planned_steps
 from clusterq.telemetry.box import Box
 from clusterq.telemetry.curve import MAX_POINTS, MAX_SERIES, Curve, has_room, limit_for
-from clusterq.telemetry.line_reading import BarState, LineReader, Reading
+from clusterq.telemetry.line_reading import BarState, LineReader, Reading, split_message_from_bar
 from clusterq.telemetry.metrics import Activity, Point, Progress
 from clusterq.telemetry.quoted_source import QuotedSource
 from clusterq.telemetry.steps import Pace, StepCounter, StepsOfWrites
@@ -75,7 +75,9 @@ class TrainingLog:
         for state in states.split("\r"):
             text = without_codes(state)
             if text and not text.isspace():
-                self._add_text(text, rank)
+                # A pattern may span both.
+                for piece in [text] if self._has_patterns else split_message_from_bar(text):
+                    self._add_text(piece, rank)
             elif text.startswith(WIPE) and self._bar.state and self._leads(rank):
                 # A bar below the first is wiped with the cursor moved down.
                 self._is_after_wipe = self._is_after_wipe or _CURSOR_UP not in state
@@ -114,6 +116,9 @@ class TrainingLog:
 
     def _add_text(self, text: str, rank: int | None) -> None:
         if self._source.has(text, rank):
+            return
+        if text.startswith("clusterq_ptq: "):
+            # A quantization's progress is in its events, and its figures are in its report.
             return
         if text.startswith("clusterq: "):
             # The job has started, or started again.
