@@ -60,6 +60,12 @@ def preempt(jobs):
     slurm("sbatch", "--partition=urgent", "-N3", "--exclusive", "--output=/dev/null", "--wrap=true")
 
 
+def assert_starts_again_by_itself(job):
+    found = clusterq_json("why", job["job_id"])
+    assert (found["kind"], found["resubmit"]) == ("preempted", None)
+    assert "starts again by itself" in found["fix"]
+
+
 @pytest.mark.parametrize("launcher", ["torchrun", "srun"])
 def test_a_preempted_job_saves_requeues_and_finishes(preempting, launcher):
     savers = [submit(launcher, "SIGUSR1", 1, "--requeue"), submit(launcher, "SIGTERM", 0, "--requeue")]
@@ -68,19 +74,28 @@ def test_a_preempted_job_saves_requeues_and_finishes(preempting, launcher):
     out_of_retries = submit(launcher, "SIGUSR1", 0, "--requeue", "--max-retries=0")
     preempt([*savers, without_handler, not_requeued, out_of_retries])
 
+    # It uses up its grace time, so it may still run. A resubmit would only cost it its place.
+    wait_until(lambda: "being preempted" in log_of(without_handler))
+    assert_starts_again_by_itself(without_handler)
     for job in (*savers, without_handler):
         wait_for_state(job["job_id"], "PENDING", seconds=90)
-        assert clusterq_json("why", job["job_id"])["kind"] == "preempted"
+        assert_starts_again_by_itself(job)
         start_again(job)
     for job in (*savers, without_handler):
         assert wait_for_state(job["job_id"], "COMPLETED", "FAILED") == "COMPLETED"
         assert job_field(job["job_id"], "RestartCnt") == "1"
+        assert "No such process" not in log_of(job)
         assert log_of(job).count("from a checkpoint" if job in savers else "from nothing") == 2
 
     # Half a job is no success, though its ranks ended with 0.
     assert job_field(not_requeued["job_id"], "State") in ("FAILED", "PREEMPTED")
     # Slurm 24.05 and later requeue it regardless, and the script then gives up.
     assert job_field(out_of_retries["job_id"], "State") in ("FAILED", "PENDING")
-    for job, status in [(not_requeued, 143), (out_of_retries, 75)]:
+    for job, status, advice in [
+        (not_requeued, 143, "use --requeue"),
+        (out_of_retries, 75, "Raise --max-retries"),
+    ]:
         assert json.loads(Path(job["run_dir"], "exit.json").read_text())["status"] == status
-        assert clusterq_json("why", job["job_id"])["kind"] == "preempted"
+        found = clusterq_json("why", job["job_id"])
+        assert found["kind"] == "preempted"
+        assert advice in found["fix"]

@@ -191,7 +191,7 @@ srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER
     }
     warned= terminated= timer=
     trap "on_warning 2> /dev/null" WINCH
-    trap on_term TERM
+    trap "on_term 2> /dev/null" TERM
     for signal in HUP INT QUIT USR1 USR2; do trap "kill -$signal $program" "$signal"; done
     while kill -0 "$program" 2> /dev/null; do wait "$program"; done
     # Some sites signal every process of a step. If the watchdog died of that, the program got it too.

@@ -14,6 +14,7 @@ from clusterq.explain.alerts import explain_alerts, explain_ended_hang, with_fin
 from clusterq.explain.cause import RESTARTING_KINDS
 from clusterq.explain.diagnosis import UNKNOWN, Diagnosis, Evidence
 from clusterq.explain.failure import JobFacts, diagnose_logs, diagnose_text, from_rule
+from clusterq.explain.requeueing import with_requeue_advice
 from clusterq.explain.rule_set import rule_set
 from clusterq.runs.events import EventReader, RankStatus
 from clusterq.runs.own_lines import OwnLines, own_lines
@@ -49,7 +50,7 @@ def explain_ended(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis:
         found = with_final_stall(_explain_ended(tracked, own, read_cluster), tracked)
     if not any(lines.caveat for lines in own):
         found = with_training(found, tracked)
-    return _with_caveats(found, own)
+    return _with_caveats(with_requeue_advice(found, tracked), own)
 
 
 def _explain_ended(tracked: TrackedJob, own: list[OwnLines], read_cluster: ReadCluster) -> Diagnosis:
@@ -102,7 +103,7 @@ def _explain_running(tracked: TrackedJob, own: list[OwnLines], read_cluster: Rea
     facts = _job_facts(job, ranks, own, failed=False, not_stopped=job.state != "COMPLETING")
     found = diagnose_logs(logs, facts)
     if found and found.certain:
-        found = with_final_stall(_with_events(found, ranks), tracked)
+        found = with_requeue_advice(with_final_stall(_with_events(found, ranks), tracked), tracked)
         return _with_note(found, f"The job is still {job.state.lower()}, and holds its nodes.")
     if _dead_nodes(facts.nodes, read_cluster):
         found = _with_dead_node(from_rule(rule_set().first_of("node-failure")), facts.nodes, read_cluster)
@@ -134,7 +135,7 @@ def explain_requeue(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis
     logs = [path for path in logs if path in spans or not tracked.may_share(path)]
     found = diagnose_logs(logs, JobFacts(spans=spans)) if logs else None
     if found and found.kind in RESTARTING_KINDS and (found.kind != "node-failure" or found.host):
-        return found
+        return with_requeue_advice(found, tracked)
     if not logs:
         return None
     # A dead node writes nothing, and Slurm forgets which nodes a requeued job had.

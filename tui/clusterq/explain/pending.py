@@ -58,6 +58,8 @@ def _limited_resource(reason: str) -> str:
 
 def explain_pending(job: Job, cluster: Cluster | None, account_limits: AccountLimits | None) -> Diagnosis:
     found = explain_reason(job.reason, job.id)
+    if job.reason == "BeginTime" and job.restarts:
+        found = replace(found, summary="Slurm holds a requeued job back, by default for two minutes.")
     partitions = cluster.partitions_named(job.partition) if cluster else []
     limits = _limits(job, partitions[0], account_limits) if partitions else {}
     notes: list[str] = []

@@ -55,8 +55,9 @@ class Checked:
         if resources.cpus_per_task:
             parts.append(f"{counted(resources.cpus_per_task, 'CPU')} a task")
         if resources.mem:
-            amount = "all" if resources.mem == "0" else resources.mem
-            parts.append(f"{amount} memory a node")
+            parts.append(
+                "all of each node's memory" if resources.mem == "0" else f"{resources.mem} memory a node"
+            )
         if resources.time:
             parts.append(f"limit {limit_in_words(resources.time)}")
         if self.memory:

@@ -16,7 +16,8 @@ def in_a_word(item: ChainJob) -> str:
     if item.waits_for:
         return f"waits for {'; '.join(item.waits_for)}"
     if speaker and speaker.job.state == "PENDING":
-        return f"in the queue ({speaker.job.reason})" if speaker.job.reason else "in the queue"
+        place = "back in the queue" if speaker.job.restarts else "in the queue"
+        return f"{place} ({speaker.job.reason})" if speaker.job.reason else place
     if speaker and speaker.run and item.standing.is_stuck:
         return f"to go on: clusterq resubmit {item.standing.to_resubmit}"
     if item.output:

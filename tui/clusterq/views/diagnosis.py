@@ -46,5 +46,7 @@ def _start(found: Diagnosis) -> str:
         return "Not until something is changed."
     if found.start is None:
         return "Slurm has no estimate yet."
-    wait = format_duration(max(found.start - time.time(), 0))
+    if found.start <= time.time() + 1:
+        return "Any moment now, by Slurm's estimate."
+    wait = format_duration(found.start - time.time())
     return f"About {time.strftime('%a %H:%M', time.localtime(found.start))}, in {wait}, by Slurm's estimate."
