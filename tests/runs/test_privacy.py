@@ -67,7 +67,7 @@ def test_a_run_that_cannot_be_listed_is_not_left_behind(tmp_path, private_home):
     (private_home / "state").touch()
     with pytest.raises(ClusterqError, match="XDG_STATE_HOME"), run_folder(tmp_path / "runs", "job"):
         pass
-    assert list((tmp_path / "runs").iterdir()) == []
+    assert list(tmp_path.glob("runs/*")) == []
 
 
 @pytest.mark.parametrize("value", ["EMPTY", "not-needed", "sk-no-key-required", "token-abc123"])
