@@ -149,6 +149,16 @@ def test_stops_anywhere_give_the_same_export(auto, finished):
     assert differing_tensors(run.export, finished(BUDGET, PLAIN).export) == []
 
 
+@pytest.mark.slow
+def test_a_search_whose_record_is_damaged_starts_afresh(auto, finished):
+    run = auto(BUDGET, PLAIN, stop_at=SENSITIVITY_STEPS + 1).here()
+    (record,) = run.hidden.glob("*/search.json")
+    record.write_bytes(bytes(record.stat().st_size))
+    assert run.again().here().status == 0
+    assert run.report["calibration"]["resumed_layers"] == 0
+    assert differing_tensors(run.export, finished(BUDGET, PLAIN).export) == []
+
+
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2"])
 def test_both_sides_refuse_a_size_with_the_same_nearest_which_then_holds(auto, models, refused, kind):
     plan = {"quantize.model": str(models(kind)), "quantize.dataset": "builtin", "quantize.max_size": "1kB"}

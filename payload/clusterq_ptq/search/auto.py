@@ -5,6 +5,7 @@ as those do, and its recipe gives the same export when it is run alone.
 """
 
 import gc
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 
 from clusterq_ptq.job import QuantizationJob
@@ -31,7 +32,7 @@ from clusterq_ptq.spec.schemes import COMPRESSED_TENSORS, SCHEMES
 from clusterq_ptq.spec.search_space import SearchSpace, cache_to_measure, check_space
 from clusterq_ptq.spec.sizes import parse_size
 from clusterq_ptq.storage.files import flush_to_disk
-from clusterq_ptq.storage.workspace import Save
+from clusterq_ptq.storage.workspace import Save, Workspace
 
 # A try keeps its saves at these shares of the depth, from which the next may go on.
 _RESTART_DEPTHS = (0.5, 0.75)
@@ -63,8 +64,7 @@ class _Search:
     def __init__(self, job: QuantizationJob) -> None:
         self._job = job
         options = job.options
-        saved = job.ranks.on_rank_zero(job.workspace.read_search)
-        state = from_json(_State, saved) if saved else None
+        state = job.ranks.on_rank_zero(lambda: _saved_state(job.workspace))
         self._target = replace(job.target, gpu=state.gpu) if state else job.target
         self._cache = cache_to_measure(options, self._target)
 
@@ -198,6 +198,15 @@ class _Search:
         path = self._job.workspace.checkpoint / RECIPE_FILE
         path.write_text(recipe.to_yaml(description, first_line))
         flush_to_disk(path)
+
+
+def _saved_state(workspace: Workspace) -> _State | None:
+    """Return None if there is none or it is damaged. The tries then go too, since nothing tells what they hold."""
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return from_json(_State, workspace.read_search())
+    for folder in workspace.job_folder.glob("try-*"):
+        workspace.drop_step(folder.name)
+    return None
 
 
 def _step(number: int) -> str:

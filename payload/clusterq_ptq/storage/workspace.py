@@ -165,9 +165,8 @@ class Workspace:
         shutil.rmtree(self.job_folder / step, ignore_errors=True)
 
     def read_search(self) -> Any:
-        """Return what `write_search` was last given, or None."""
-        path = self.job_folder / _SEARCH
-        return json.loads(path.read_bytes()) if path.exists() else None
+        """Return what `write_search` was last given."""
+        return json.loads((self.job_folder / _SEARCH).read_bytes())
 
     def write_search(self, state: Any) -> None:
         self._require_lease()
@@ -295,7 +294,7 @@ def _read_save(folder: Path) -> Save | None:
     try:
         save = Save(**json.loads((folder / "saved.json").read_text()))
         is_whole = all((folder / name).stat().st_size == size for name, size in save.all_files.items())
-    except (FileNotFoundError, ValueError, TypeError):
+    except (FileNotFoundError, ValueError, TypeError, KeyError):
         return None
     return save if is_whole and save.format == SAVE_FORMAT else None
 

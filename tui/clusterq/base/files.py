@@ -16,6 +16,7 @@ FORMAT = 1
 MAX_TEXT_BYTES = 1024 * 1024
 
 _SYNCS = ContextVar("syncs", default=True)
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
 
 
 def read_user_bytes(path: Path, what: str) -> bytes:
@@ -86,18 +87,27 @@ def write_json(path: Path, content: dict[str, Any], *, private: bool = False) ->
     write_atomically(path, json.dumps({"format": FORMAT, **content}, indent=2) + "\n", private=private)
 
 
+class Damaged(ClusterqError):
+    """One of our own files could be read, and holds nothing of use."""
+
+
+def damaged(path: Path, how: str) -> Damaged:
+    return Damaged(f"{path} is damaged: {how}.", "Restore it or delete its folder.")
+
+
 def read_json(path: Path) -> dict[str, Any] | None:
-    """Return the content of one of our own files, or None if it has not been written."""
+    """Return the content of one of our own files, or None if it has not been written. NaN reads as null."""
     try:
-        content = json.loads(path.read_bytes())
+        content = _DECODER.decode(path.read_bytes().decode("utf-8-sig"))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, RecursionError) as error:
-        raise ClusterqError(f"{path} is damaged: {error}.", "Restore it or delete its folder.") from error
+    except OSError as error:
+        fix = "Check its permissions, and that its file system answers."
+        raise ClusterqError(f"Cannot read {path}: {error.strerror}.", fix) from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, "it is cut short, or is not JSON") from error
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-        raise ClusterqError(
-            f"{path} is damaged: it has no format number.", "Restore it or delete its folder."
-        )
+        raise damaged(path, "it has no format number")
     if content["format"] > FORMAT:
         raise ClusterqError(f"{path} was written by a newer clusterq.", "Upgrade clusterq to open it.")
     return content

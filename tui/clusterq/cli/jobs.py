@@ -52,12 +52,15 @@ def jobs(
     Example: clusterq jobs --days 30
     """
     from clusterq.services import vitals
-    from clusterq.services.jobs import as_json, find_and_record, list_and_record
+    from clusterq.services.jobs import as_json, find_and_record, list_and_record, lost_runs
     from clusterq.services.left_held import find_left_held
     from clusterq.slurm.jobs import current_user
 
     if reference:
-        found = [item for item in find_and_record(reference) if not (active and item.job.has_ended)]
+        parts = find_and_record(reference)
+        if lost := lost_runs(reference, parts[0]):
+            print_problem("warning", lost)
+        found = [item for item in parts if not (active and item.job.has_ended)]
         found.sort(key=lambda item: (item.run.position if item.run else 0, len(item.job.id), item.job.id))
     else:
         found = list_and_record(

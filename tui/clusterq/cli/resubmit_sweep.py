@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from clusterq.cli.launch import launch_plan
 from clusterq.cli.options import SubmitOptions
-from clusterq.cli.output import print_findings, print_json, say
+from clusterq.cli.output import print_findings, print_json, print_problem, say
 from clusterq.cli.sweep import launch_sweep
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def resubmit_sweep(
     from clusterq.plan.merge import stack
     from clusterq.plan.profile import load_profile
     from clusterq.plan.sweep.expansion import SWEEP
+    from clusterq.runs.group import find_group
     from clusterq.services.arguments import with_changes
     from clusterq.services.jobs import tasks_in_words
     from clusterq.services.planning import Planner
@@ -43,6 +44,8 @@ def resubmit_sweep(
         snapshot = code_of(runs) if same_code else None
         launch_plan(Planner(load_profile(site), snapshot=snapshot), values, options)
         return
+    if (sweep := find_group(group)) and (lost := sweep.lost_in_words()):
+        print_problem("warning", lost)
     thorough = options.force or options.dry_run
     rerun = check_rerun(
         parts,

@@ -37,9 +37,12 @@ def why(
     Example: clusterq why 4711
     """
     from clusterq.services import why as service
+    from clusterq.services.jobs import lost_runs
     from clusterq.services.queue_place import report_on_job
 
     found, tracked = service.why(reference)
+    if tracked and (lost := lost_runs(reference, tracked)):
+        found = replace(found, notes=(*found.notes, lost))
     queue = None
     if tracked and tracked.job.state == "PENDING":
         with suppress(ClusterqError):

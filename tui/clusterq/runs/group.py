@@ -61,8 +61,9 @@ class Group:
             "max_running": int | None,
         }
         wrong = [key for key, kind in kinds.items() if not isinstance(stored.get(key), kind)]
-        if not wrong and not all(isinstance(key, str) for key in stored["plan_keys"].values()):
-            wrong.append("plan_keys")
+        if not wrong:
+            texts = {"parameters": stored["parameters"], "plan_keys": stored["plan_keys"].values()}
+            wrong = [key for key, items in texts.items() if not all(isinstance(item, str) for item in items)]
         if not wrong and (stored.get("max_running") or 1) < 1:
             wrong.append("max_running")
         if wrong:
@@ -70,6 +71,15 @@ class Group:
                 f"{path} is damaged: {wrong[0]} is missing or wrong.", "Name its runs by their job ids."
             )
         return cls(folder, **{key: stored.get(key) for key in kinds})  # type: ignore[arg-type]
+
+    def lost_positions(self) -> set[int]:
+        """Return those of the runs whose directories are gone or damaged."""
+        return set(range(self.size)) - {run.position for run in attempts_of(self.id)}
+
+    def lost_in_words(self) -> str:
+        lost = len(self.lost_positions())
+        told = f"{lost} of the {self.size} runs of {self.id} are left out: their run directories are gone or damaged."
+        return told if lost else ""
 
     def save(self) -> None:
         stored = asdict(self)

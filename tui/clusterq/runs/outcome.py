@@ -1,22 +1,26 @@
 """Reading how a run ended from its directory, for when Slurm no longer says."""
 
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from clusterq.base.errors import ClusterqError
-from clusterq.base.files import read_json
+from clusterq.base.files import damaged, read_json
 from clusterq.logs.reader import read_tail
 from clusterq.runs.record import Run
 from clusterq.slurm.arrays import id_of_tasks, task_numbers
-from clusterq.slurm.jobs import Job
+from clusterq.slurm.jobs import JOB_ID, Job
 from clusterq.slurm.log_pattern import expand_log_pattern, is_named_by_id
 from clusterq_ptq.spec import run_files
 
 OUTCOME_FIELDS = """
 raw_id partition state reason elapsed time_limit nodelist started ended exit_status exit_signal restarts
 """.split()
+_OUTCOME_KINDS = {key: Job.__annotations__[key] | None for key in OUTCOME_FIELDS}
+_OUTCOME_KINDS |= {"state": str, "requeued": int | None}
+_EXIT_KINDS = {"job_id": str | int, "status": int, "time": int | float, "restarts": int | None}
 # A script that is being killed may write its record this long after Slurm has ended the job.
 _SAME_ATTEMPT_SECONDS = 300
 CLOCKS_DIFFER_SECONDS = 2
@@ -47,13 +51,12 @@ def log_changed_after_end(run: Run, job: Job) -> bool:
 def jobs_from_files(run: Run, known: Iterable[Job] = (), *, id_is_taken: bool = False) -> list[Job]:
     """Return the job, or its tasks or components. What Slurm says of the `known` ones overrides the files."""
     blank = as_submitted(run)
-    try:
-        ends = _ends_on_file(run, blank, id_is_taken)
-    except ClusterqError as error:
-        return [blank._replace(reason=error.cause)]
-    except (KeyError, TypeError):
-        return [blank._replace(reason=f"The record of its end in {run.folder} is damaged.")]
-    jobs = list((ends | {job.id: job for job in known}).values())
+    faults: dict[str, str] = {}
+    ends = _ends_on_file(run, blank, id_is_taken, faults)
+    # A damaged record costs only the part that it is of, and nothing where the other witness is whole.
+    blank = blank._replace(reason=faults.pop(blank.id, blank.reason))
+    unknown = {job_id: blank._replace(id=job_id, reason=fault) for job_id, fault in faults.items()}
+    jobs = list((unknown | ends | {job.id: job for job in known}).values())
     return _with_untold_tasks(run, jobs, blank) or [blank]
 
 
@@ -75,8 +78,8 @@ def as_submitted(run: Run) -> Job:
     )
 
 
-def _ends_on_file(run: Run, blank: Job, id_is_taken: bool) -> dict[str, Job]:
-    """Return how each part of the job ended, by id.
+def _ends_on_file(run: Run, blank: Job, id_is_taken: bool, faults: dict[str, str]) -> dict[str, Job]:
+    """Return how each part of the job ended, by id, and add to `faults` why a part's record cannot be read.
 
     There are two witnesses: the exit record that the script wrote, and the outcome that clusterq saw in Slurm.
     Slurm's word is the better one, unless the script's is of a later attempt.
@@ -85,14 +88,13 @@ def _ends_on_file(run: Run, blank: Job, id_is_taken: bool) -> dict[str, Job]:
     exits: dict[str, dict[str, Any]] = {}
     of_tasks = [] if run.group else sorted(run.folder.glob(run_files.task_exit("*")))
     for path in [*of_tasks, run.folder / run_files.EXIT]:
-        if record := read_json(path):
-            task = path.stem.partition("-")[2]
-            job = _ended_as_recorded(blank, task, record)
-            ends[job.id], exits[job.id] = job, record
-    outcomes = read_json(run.folder / run_files.PART_OUTCOMES) or {}
-    outcomes[blank.id] = read_json(run.folder / run_files.OUTCOME)
-    for job_id, outcome in outcomes.items():
-        if not isinstance(outcome, dict) or (job_id in exits and _is_newer(exits[job_id], outcome)):
+        task = path.stem.partition("-")[2]
+        with _noting(faults, f"{blank.id}_{task}" if task else blank.id):
+            if record := read_json(path):
+                job = _ended_as_recorded(blank, task, _checked(record, _EXIT_KINDS, path))
+                ends[job.id], exits[job.id] = job, record
+    for job_id, outcome in _outcomes(run, blank.id, faults).items():
+        if job_id in exits and _is_newer(exits[job_id], outcome):
             continue
         told = {key: outcome[key] for key in OUTCOME_FIELDS if outcome.get(key) is not None}
         same_attempt = blank if outcome["state"] == "UNKNOWN" else ends.get(job_id, blank)
@@ -103,13 +105,45 @@ def _ends_on_file(run: Run, blank: Job, id_is_taken: bool) -> dict[str, Job]:
     return ends
 
 
+def _outcomes(run: Run, whole_id: str, faults: dict[str, str]) -> dict[str, dict[str, Any]]:
+    """Return what clusterq saw Slurm say of each part, by id."""
+    outcomes = {}
+    path = run.folder / run_files.PART_OUTCOMES
+    with _noting(faults, whole_id):
+        for job_id, outcome in (read_json(path) or {}).items():
+            if JOB_ID.fullmatch(job_id):
+                with _noting(faults, job_id):
+                    outcomes[job_id] = _checked(outcome, _OUTCOME_KINDS, path)
+    path = run.folder / run_files.OUTCOME
+    with _noting(faults, whole_id):
+        if outcome := read_json(path):
+            outcomes[whole_id] = _checked(outcome, _OUTCOME_KINDS, path)
+    return outcomes
+
+
+@contextmanager
+def _noting(faults: dict[str, str], job_id: str) -> Iterator[None]:
+    try:
+        yield
+    except ClusterqError as error:
+        faults[job_id] = error.cause
+
+
+def _checked(record: object, kinds: dict[str, Any], path: Path) -> dict[str, Any]:
+    values = record if isinstance(record, dict) else {}
+    for key, kind in kinds.items():
+        if not isinstance(values.get(key), kind):
+            raise damaged(path, f"{key} is missing or wrong")
+    return values
+
+
 def _is_newer(record: dict[str, Any], seen: dict[str, Any]) -> bool:
     """Tell whether the script's record is of an attempt whose end clusterq did not see."""
     saw_an_end = seen["state"] != "UNKNOWN"
-    if "restarts" in record and "restarts" in seen:
+    if record.get("restarts") is not None and seen.get("restarts") is not None:
         more_restarts: int = record["restarts"] - seen["restarts"]
         return more_restarts > 0 if saw_an_end else more_restarts >= 0
-    later: int = record["time"] - (seen["ended"] or seen.get("requeued") or 0)
+    later: int = record["time"] - (seen.get("ended") or seen.get("requeued") or 0)
     if not saw_an_end or later <= 0 or later > _SAME_ATTEMPT_SECONDS:
         return later > 0
     # Of one attempt, the two would agree, unless Slurm killed the script.
@@ -129,7 +163,7 @@ def _with_untold_tasks(run: Run, jobs: list[Job], blank: Job) -> list[Job]:
     untold = task_numbers(run.array)
     for job in tasks:
         untold -= task_numbers(job.task)
-    rest = blank._replace(reason="never started, or left no record")
+    rest = blank._replace(reason=blank.reason or "never started, or left no record")
     for job in jobs:
         if not job.task:
             rest = job

@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args, get_origin
 
 from clusterq.base.errors import ClusterqError
-from clusterq.base.files import read_json, write_json
+from clusterq.base.files import damaged, read_json, write_json
 from clusterq.slurm.jobs import REQUEUE_WINDOW_SECONDS, Job, parent_id_of
 from clusterq_ptq.spec import run_files
 
@@ -80,9 +80,7 @@ class Run:
                 return cls(folder=folder, **values)._where_it_is_now()
         except TypeError:
             wrong = [key for key in known if key not in values]
-        raise ClusterqError(
-            f"{path} is damaged: {wrong[0]} is missing or wrong.", "Restore it or delete its folder."
-        )
+        raise damaged(path, f"{wrong[0]} is missing or wrong")
 
     def _where_it_is_now(self) -> Self:
         """Return the run with its log paths under its present folder.
@@ -168,8 +166,9 @@ class Run:
         return not self.submitted and submitted <= self.created + _CLOCK_SKEW
 
 
-def _is_a(value: object, kind: Any) -> bool:
-    if kind == dict[str, str] and isinstance(value, dict):
-        return all(isinstance(item, str) for item in value.values())
-    in_json = {float: int | float, list[str]: list, dict[str, int]: dict, dict[str, str]: dict}
-    return isinstance(value, in_json.get(kind, kind))
+def _is_a(value: Any, kind: Any) -> bool:
+    container = get_origin(kind)
+    if container in (list, dict) and isinstance(value, container):
+        items = value.values() if isinstance(value, dict) else value
+        return all(isinstance(item, get_args(kind)[-1]) for item in items)
+    return container not in (list, dict) and isinstance(value, int | float if kind is float else kind)

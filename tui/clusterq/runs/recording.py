@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from clusterq.base.errors import ClusterqError
-from clusterq.base.files import read_json, write_json
+from clusterq.base.files import Damaged, read_json, write_json
 from clusterq.runs.changes_in_slurm import notice_changes
 from clusterq.runs.outcome import OUTCOME_FIELDS, log_time
 from clusterq.runs.record import Run
@@ -48,11 +48,11 @@ def _record_run(run: Run, jobs: list[Job]) -> None:
             outcomes[job.id] = outcome
     if whole := outcomes.pop(run.job_id or "", None):
         path = run.folder / run_files.OUTCOME
-        _update(path, read_json(path) or {}, whole)
+        _update(path, _stored(path), whole)
     if not outcomes:
         return
     path = run.folder / run_files.PART_OUTCOMES
-    stored = read_json(path) or {}
+    stored = _stored(path)
     news = {}
     for job_id, outcome in outcomes.items():
         # Of a plan's thousands of tasks, those that completed at the first try have said so themselves.
@@ -73,6 +73,13 @@ def _outcome_of(run: Run, job: Job) -> dict[str, Any] | None:
         unknown = {"raw_id": job.raw_id, "state": "UNKNOWN", "reason": _REQUEUED, "restarts": job.restarts}
         return dict.fromkeys(OUTCOME_FIELDS) | unknown | {"requeued": job.submitted}
     return None
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    """Return nothing of a damaged file, so that it is written anew while Slurm still knows the job."""
+    with suppress(Damaged):
+        return read_json(path) or {}
+    return {}
 
 
 def _update(path: Path, stored: dict[str, Any], news: dict[str, Any]) -> None:

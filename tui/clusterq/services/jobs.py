@@ -93,6 +93,12 @@ def group_meant(reference: str, parts: list[TrackedJob]) -> str:
     return run.group if run and run.group and find_group(resolved(reference)) else ""
 
 
+def lost_runs(reference: str, found: TrackedJob) -> str:
+    """Return a sentence if the reference means a whole sweep, of which some runs cannot be read."""
+    group = find_group(group_meant(reference, [found]))
+    return group.lost_in_words() if group else ""
+
+
 def read_report(tracked: TrackedJob) -> StoredReport:
     job, run, named = tracked.job, tracked.run, shlex.quote(tracked.reference)
     if not run or run.workload != "quantize":

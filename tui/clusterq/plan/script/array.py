@@ -2,6 +2,7 @@
 
 from clusterq.plan.model import Plan
 from clusterq.plan.script.directives import directive_lines
+from clusterq.plan.script.gate import source_script_in
 from clusterq_ptq.spec import run_files
 
 _COMMANDS = f"""\
@@ -15,8 +16,7 @@ fi
 # The id of an array's last task would name the whole array.
 # shellcheck disable=SC2034
 clusterq_task=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
-# shellcheck disable=SC1091
-source "$clusterq_run/{run_files.SCRIPT}" "$clusterq_run"
+{source_script_in("$clusterq_run")}
 """
 
 

@@ -1,6 +1,7 @@
 """The lines with which a job that comes after others checks what they left, and takes up its latest script."""
 
 import sys
+from textwrap import indent
 
 from clusterq.plan.model import Plan
 from clusterq.plan.script.shell import RUN_DIR, quote
@@ -8,6 +9,16 @@ from clusterq_ptq.spec import run_files
 
 # Any other failure means that the checks could not run. The job then goes on, unless the marker says why it must not.
 REFUSED_STATUS = 2
+
+
+def source_script_in(run_dir: str) -> str:
+    """Return the lines that run a run directory's script. Bash would take an empty one for a success."""
+    script = f"{run_dir}/{run_files.SCRIPT}"
+    return f"""\
+tail -c 1 "{script}" | read -r _ ||
+    {{ echo "clusterq: error: {script} is missing or cut short; resubmit the job" >&2; exit 1; }}
+# shellcheck disable=SC1091
+source "{script}" "{run_dir}\""""
 
 
 def hand_to_stored_script(plan: Plan) -> str:
@@ -27,7 +38,7 @@ if [[ -f {RUN_DIR}/{run_files.CHAIN} && ! ${{clusterq_checks:-}} ]]; then
         echo "clusterq: what the earlier jobs left could not be checked on this node. $(cat "{marker}")" >&2
         [[ ! -s {marker} ]] || clusterq_checks={REFUSED_STATUS}
     fi
-    source "{RUN_DIR}/{run_files.SCRIPT}" "{RUN_DIR}"
+{indent(source_script_in(RUN_DIR), "    ")}
     exit
 fi"""
 

@@ -106,6 +106,8 @@ class Standing(NamedTuple):
         """Return the clause that follows the label, as in "which is running"."""
         if not self.speaker:
             return "which Slurm has forgotten"
+        if self.is_sweep and not self.speaker.run:
+            return "of which a run directory is gone or damaged"
         job = self.speaker.job
         is_one_of_many = job.task and job.id != self.job_id and self.failed
         return f"{f'of which {job.id}' if is_one_of_many else 'which'} {in_words(job)}"
@@ -222,7 +224,16 @@ class Queue:
         unfinished = []
         for job in (part.job for part in parts if not part.job.has_ended):
             unfinished.append(job.id if job.parent_id in partly else job.parent_id)
+        parts += _lost_runs(awaited) if attempts else []
         return Standing(awaited, parts, list(dict.fromkeys(unfinished)))
+
+
+def _lost_runs(awaited: Awaited) -> list[TrackedJob]:
+    """Return a stand-in if a sweep's run cannot be read. The sweep must not pass for a success without it."""
+    group, wanted = find_group(awaited.origin), task_numbers(awaited.tasks)
+    if not group or not any(position in wanted or not wanted for position in group.lost_positions()):
+        return []
+    return [TrackedJob(Job(awaited.name, "", group.name, current_user(), "", "UNKNOWN"), None, "run")]
 
 
 def _unfinished(parts: list[TrackedJob], only_tasks: set[int] | None) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clusterq.base.errors import BadInput, ClusterqError, SlurmUnreachable
-from clusterq.runs.group import attempts_of, find_group
+from clusterq.runs.group import Group, attempts_of, find_group
 from clusterq.runs.listing import join, with_forgotten_tasks
 from clusterq.runs.lookup import RunIndex, find_parts
 from clusterq.runs.names import is_name, meaning_of
@@ -109,7 +109,7 @@ class _Search:
     def meaning_of(self, reference: str) -> list[Run] | str:
         """Return the runs that a reference names, or else its job id."""
         if group := find_group(reference):
-            return self._sweep(group.id, group.size)
+            return self._sweep(group)
         if is_name(reference):
             return self.meaning_of(meaning_of(reference).reference)
         if JOB_ID.fullmatch(reference):
@@ -121,18 +121,14 @@ class _Search:
             self.notes.append(f"{error.cause} That run is left out.")
             return []
 
-    def _sweep(self, group_id: str, size: int) -> list[Run]:
-        attempts = attempts_of(group_id)
+    def _sweep(self, group: Group) -> list[Run]:
+        attempts = attempts_of(group.id)
         if not attempts:
-            raise BadInput(f"The run directories of the sweep {group_id} are gone.", "Submit it anew.")
+            raise BadInput(f"The run directories of the sweep {group.id} are gone.", "Submit it anew.")
         self.first_attempts |= first_attempts_of(attempts)
-        latest = list({run.position: run for run in attempts}.values())
-        if len(latest) < size:
-            self.notes.append(
-                f"{size - len(latest)} of the {size} runs of {group_id} are left out: "
-                "their run directories are gone or damaged."
-            )
-        return latest
+        if lost := group.lost_in_words():
+            self.notes.append(lost)
+        return list({run.position: run for run in attempts}.values())
 
     def ask_slurm(self, meanings: list[list[Run] | str]) -> list[TrackedJob]:
         ids = [parent_id_of(meaning) for meaning in meanings if isinstance(meaning, str)]

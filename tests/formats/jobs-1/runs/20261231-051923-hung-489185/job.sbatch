@@ -1,0 +1,126 @@
+#!/bin/bash
+#SBATCH --job-name=hung
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=1
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=32000M
+#SBATCH --time=04:00:00
+#SBATCH --output=clusterq-%j.log
+#SBATCH --open-mode=append
+
+# Written by clusterq. It runs without it: sbatch [options] job.sbatch [RUN_DIRECTORY]
+# clusterq-plan f0156ad0fab15319 {"command": ["python", "troubled.py", "hang", "130"], "launch": {"alert_profile": "/home/ada/.config/clusterq/sites/default.toml", "launcher": "srun", "workdir": "/home/ada/work"}, "name": "hung", "resources": {"cpus_per_task": 8, "gpus_per_node": 1, "mem": "32000M", "nodes": 2, "time": "04:00:00"}, "runtime": {"path": ["/home/ada/venv/bin"]}}
+# shellcheck disable=SC1090,SC1091,SC2016,SC2317,SC2329
+set -euo pipefail
+
+export CLUSTERQ_RUN_DIR=${1:-$PWD/clusterq-$SLURM_JOB_ID}
+[[ $CLUSTERQ_RUN_DIR == /* ]] || CLUSTERQ_RUN_DIR=$PWD/$CLUSTERQ_RUN_DIR
+set --
+mkdir -p "$CLUSTERQ_RUN_DIR"
+
+# In a preemption's grace time Slurm signals only the steps, and takes the script's end for the job's own.
+# So ask it, unless the program is known to have come to its own end.
+clusterq_ending=
+show_job() { SLURM_TIME_FORMAT=%s timeout 20 scontrol show job "${clusterq_task:-$SLURM_JOB_ID}" 2> /dev/null; }
+is_preempted() { [[ $(show_job) =~ JobState=(RUNNING|SIGNALING).*PreemptTime=[0-9] ]]; }
+
+# Slurm forgets a job minutes after it ends; this file does not.
+clusterq_exit_file=$CLUSTERQ_RUN_DIR/exit.json
+printf -v clusterq_started '%(%s)T' -1
+[[ ! -s $clusterq_exit_file ]] || cat "$clusterq_exit_file" >> "$clusterq_exit_file.earlier" || true
+rm -f "$clusterq_exit_file"
+clusterq_on_exit() {
+    local status=$?
+    set +e
+    trap '' TERM
+    if [[ $clusterq_ending != own ]] && is_preempted; then
+        echo "clusterq: preempted before the program finished" >&2
+        status=143
+    fi
+    printf '{"format": 1, "job_id": "%s", "restarts": %d, "status": %d, "started": %d, "time": %(%s)T}\n' \
+        "$SLURM_JOB_ID" "${SLURM_RESTART_COUNT:-0}" "$status" "$clusterq_started" -1 > "$clusterq_exit_file.new" &&
+        mv "$clusterq_exit_file.new" "$clusterq_exit_file"
+    clusterq_note_request
+    exit "$status"
+}
+trap clusterq_on_exit EXIT
+trap 'clusterq_ending=own; exit 143' TERM
+
+# The request may be changed after the submit. `clusterq resubmit` learns of that from this file.
+clusterq_note_request() {
+    clusterq_request=$(timeout 20 scontrol show job "${clusterq_task:-$SLURM_JOB_ID}" 2> /dev/null) || return 0
+    grep -v SubmitLine= <<< "$clusterq_request"$'\nEnd=yes' > "$CLUSTERQ_RUN_DIR/slurm.txt" || true
+}
+clusterq_note_request
+# After a change these variables still have the old counts, and srun would obey them.
+if [[ ${SLURM_NTASKS_PER_NODE:-} ]]; then
+    [[ ! $clusterq_request =~ NtasksPerN:B:S:C=([1-9][0-9]*) ]] || SLURM_NTASKS_PER_NODE=${BASH_REMATCH[1]}
+    export SLURM_NTASKS=$((SLURM_NTASKS_PER_NODE * SLURM_JOB_NUM_NODES))
+    export SLURM_NPROCS=$SLURM_NTASKS
+fi
+if [[ ${SLURM_GPUS_PER_NODE:-} && $clusterq_request =~ TresPerNode=[^[:space:]]*gpu:([^,[:space:]]+) ]]; then
+    [[ $SLURM_GPUS_PER_NODE == *,* ]] || SLURM_GPUS_PER_NODE=${BASH_REMATCH[1]}
+    [[ $SLURM_GPUS_PER_NODE != ?(*:)0 ]] || unset SLURM_GPUS_PER_NODE
+fi
+
+# clusterq passes alerts on to the profile's hook. If this node cannot run it, the job goes on without.
+(/home/ada/venv/bin/python -I -m clusterq.services.alerts_in_job \
+    "$CLUSTERQ_RUN_DIR" "$SLURM_JOB_ID" /home/ada/.config/clusterq/sites/default.toml $$ &) < /dev/null 2> /dev/null
+
+# If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
+if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
+    source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
+elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
+    echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_RUN_DIR/code" >&2
+    exit 1
+fi
+
+cd /home/ada/work
+
+export PYTHONUNBUFFERED=1
+export PATH=/home/ada/venv/bin:"$PATH"
+
+# The agent lets `clusterq top` look inside the job, which goes on without it.
+[[ -d $CLUSTERQ_RUN_DIR/payload/clusterq_agent ]] ||
+    { mkdir -p "$CLUSTERQ_RUN_DIR/payload" && cp -r /home/ada/clusterq/payload/clusterq_agent "$CLUSTERQ_RUN_DIR/payload/"; } 2> /dev/null || true
+[[ ! -r $CLUSTERQ_RUN_DIR/payload/clusterq_agent/shell/stacks.sh ]] || source "$CLUSTERQ_RUN_DIR/payload/clusterq_agent/shell/stacks.sh" 2> /dev/null || true
+
+# Slurm may number tasks by their place in the network, so ask them where they are. A site's prolog may print too.
+CLUSTERQ_NODES=$(srun --export=ALL sh -c 'echo "task $SLURM_PROCID on $SLURMD_NODENAME"' |
+    sort -nk2 | sed -n 's/^task [0-9]* on //p')
+head_node=${CLUSTERQ_NODES%%$'\n'*}
+# Node names do not resolve at every site. Where Slurm does not tell the address either, the name has to do.
+MASTER_ADDR=$(scontrol show node "$head_node" | sed -n 's/^ *NodeAddr=\([^ ]*\).*/\1/p') || true
+export MASTER_ADDR=${MASTER_ADDR:-$head_node}
+# A port of this job's own, below the range that the kernel hands out, and not in use.
+export MASTER_PORT=$((20000 + SLURM_JOB_ID % 12000))
+while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp /proc/net/tcp6; do
+    MASTER_PORT=$((20000 + (MASTER_PORT + 1009) % 12000))
+done
+
+program=(
+    python troubled.py hang 130
+)
+
+# When a task fails, srun ends the step at once and drops the lines on their way. This pause lets them arrive.
+[[ -x $CLUSTERQ_RUN_DIR/linger ]] || install /dev/stdin "$CLUSTERQ_RUN_DIR/linger" <<< $'#!/bin/sh\nsleep 0.50' || true
+
+# The quoted part runs on the nodes, once for each task. If one task fails, all end.
+srun --kill-on-bad-exit=1 --wait=0 --export=ALL --cpus-per-task="$SLURM_CPUS_PER_TASK" --label --task-epilog="$CLUSTERQ_RUN_DIR/linger" bash -c '
+    set -eu
+    [[ ! -d $CLUSTERQ_RUN_DIR/code/.clusterq ]] || source "$CLUSTERQ_RUN_DIR/code/.clusterq/task.sh"
+    # One agent on each node samples the job. It ends with the last task of the node.
+    ((SLURM_LOCALID > 0)) ||
+        (set -m; python3 -I -S -B "$CLUSTERQ_RUN_DIR/payload/clusterq_agent" "$CLUSTERQ_RUN_DIR" $$ &) < /dev/null &> /dev/null || true
+    # Its hook reports the stacks of Python programs, unless a script of the job needs PYTHONPATH to stay empty.
+    [[ ! ${PYTHONPATH-} && -e $CLUSTERQ_RUN_DIR/own-python-path ]] ||
+        export PYTHONPATH=$CLUSTERQ_RUN_DIR/payload/clusterq_agent/hook${PYTHONPATH:+:$PYTHONPATH}
+    export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
+    export NODE_RANK=$SLURM_NODEID LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
+    echo "clusterq: rank $RANK on $SLURMD_NODENAME"
+    cpus=$(nproc)
+    ((cpus <= ${SLURM_CPUS_PER_TASK:-cpus})) || cpus=$SLURM_CPUS_PER_TASK
+    export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$cpus}
+    exec "$@"
+' task "${program[@]}"
