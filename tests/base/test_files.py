@@ -55,3 +55,10 @@ def test_a_plan_pasted_from_a_page_is_told_so(tmp_path, text, advice):
     (tmp_path / "plan.toml").write_text(text)
     with pytest.raises(BadInput, match=advice):
         read_values(tmp_path / "plan.toml")
+
+
+def test_a_link_stays_and_its_target_is_replaced(tmp_path):
+    (tmp_path / "link").symlink_to("target")
+    write_atomically(tmp_path / "link", "new")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "target").read_text() == "new"

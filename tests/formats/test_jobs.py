@@ -1,6 +1,7 @@
 """What real jobs stored opens whole in every later release. The files in jobs-1/ are never edited."""
 
 import json
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from clusterq.plan.recipe_file import read_recipe_file
 from clusterq.runs.code.in_job.clusterq_frozen.files import FrozenFiles
 from clusterq.runs.report import StoredReport
-from clusterq_ptq.spec.export_folder import RECIPE_FILE, is_export
+from clusterq_ptq.spec.export_folder import RECIPE_FILE, files_of_export, is_export
 from support.queue import call, call_json
 
 SAMPLE = Path(__file__).with_name("jobs-1")
@@ -28,8 +29,11 @@ def test_a_report_with_quality_and_a_search_opens_whole():
     assert is_within(json.loads(path.read_text()), asdict(StoredReport.read(path.parent)))
 
 
-def test_an_export_is_known_and_its_recipe_opens():
-    assert is_export(SAMPLE / "export")
+def test_an_export_is_known_and_its_recipe_opens(tmp_path):
+    export = shutil.copytree(SAMPLE / "export", tmp_path / "export")
+    (export / "model-00001-of-00004.safetensors").touch()
+    assert is_export(export)
+    assert "README.md" in files_of_export(export)
     recipe = read_recipe_file(SAMPLE / "export" / RECIPE_FILE)
     assert (recipe.method, recipe.layer_formats, recipe.shards) == ("max", ["w4a16"], True)
 
@@ -58,9 +62,8 @@ def test_the_run_directories_open(stored_run):
     assert "+# tuned" in call("code", hung, "--diff").stdout
     assert call_json("code", hung)["packages"]["accelerate"] == "1.16.0"
 
-    scores = call_json("compare", stored_run("ptq"), stored_run("scored"))["runs"][0]["metrics"]
-    assert scores["kl"] == pytest.approx(0.001194, abs=1e-6)
-    assert any("sums" in name for name in scores)
+    made, scored = call_json("compare", stored_run("ptq"), stored_run("scored"))["runs"]
+    assert (made["metrics"]["kl"], scored["metrics"]) == (0.00119432, {"sums/acc": 1.0})
 
     stages = call_json("chain", stored_run("steps-first"))["jobs"]
     assert [(job["stage"], job["state"]) for job in stages] == [("first", "COMPLETED"), ("second", "FAILED")]

@@ -58,6 +58,9 @@ def without_syncing() -> Iterator[None]:
 
 def write_atomically(path: Path, content: str | bytes, *, private: bool = False) -> None:
     """Replace a file by a rename. Only its owner can ever read a private one; any other keeps its mode."""
+    # Settings are often links into a repository of dotfiles.
+    if os.path.islink(path):  # noqa: PTH114 - Path's raises in a denied folder
+        path = Path(os.path.realpath(path))
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,8 @@ def cached_start(plan: Plan) -> int | None:
         stored = (read_json(path) or {})["answers"]
         fresh = {}
         for name, answer in stored.items():
-            if 0 <= now - answer["asked"] < FRESH_SECONDS:
+            is_whole = isinstance(answer.get("refusal"), str) or isinstance(answer["start"], int | None)
+            if is_whole and 0 <= now - answer["asked"] < FRESH_SECONDS:
                 fresh[name] = answer
         # One damaged answer discards them all.
         answers = fresh
