@@ -143,6 +143,7 @@ def resolve_recipe(
     name: str, kv_cache: str | None = None, skip_layers: Sequence[str] = (), method: str | None = None
 ) -> Recipe:
     recipe = Recipe(name, copy.deepcopy(_load_config(name))).with_kv_cache(kv_cache).skipping(skip_layers)
+    methods.check_known(recipe.method, name)
     for settings in recipe.method_settings:
         # Some recipes name a folder under /tmp for ModelOpt's own partial output. Ours goes elsewhere.
         for key in ("export_dir", "checkpoint_dir"):

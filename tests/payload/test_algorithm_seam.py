@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from clusterq.base.errors import BadInput
 from clusterq.plan.recipes import find_recipe
 from payload.reader import differing_tensors, load_tensors
 from payload.runs import Run, run_on_ranks
@@ -113,7 +114,8 @@ def test_the_login_node_learns_from_the_row_that_it_shards(tmp_path):
         (tmp_path / "recipe.yaml").write_text(RECIPE.replace("METHOD", algorithm))
         return find_recipe(str(tmp_path / "recipe.yaml")).shards
 
-    assert not shards("summed")
+    with pytest.raises(BadInput, match="unknown algorithm 'summed'"):
+        shards("summed")
     with registered():
         assert shards("summed")
         assert shards("{method: summed, layerwise: {enable: true}}")

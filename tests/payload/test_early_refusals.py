@@ -2,7 +2,10 @@
 
 import pytest
 
+from clusterq.base.errors import BadInput
+from clusterq.plan.recipes import find_recipe
 from clusterq.workloads.quantize.inspection import inspect_inputs
+from payload import trained
 from payload.runs import preset
 from support.plans import draft
 
@@ -66,3 +69,20 @@ def test_a_search_says_on_both_sides_that_vllm_needs_gpt_oss_experts_unquantized
     (finding,) = [found for found in inspect_inputs(plan).findings if found.rule == "budget"]
     assert finding.severity == "warning"
     assert finding.message.startswith(warning)
+
+
+def test_a_search_that_would_only_enlarge_its_source_is_refused_on_both_sides(job, models, refused, tmp_path):
+    source, _ = trained.save_mxfp4(models("gpt_oss"), tmp_path / "mxfp4", tmp_path / "plain")
+    assert "Serve the source as it is" in refused(job("--recipe=auto", *QUICK, model=source))
+    settings = {"quantize.model": str(source), "quantize.dataset": "builtin"}
+    for allowed, severity in (({}, "error"), ({"quantize.max_size": "1GB"}, "warning")):
+        findings = inspect_inputs(draft(settings | allowed)).findings
+        assert [found.severity for found in findings if found.rule == "budget"] == [severity]
+
+
+def test_a_misspelt_algorithm_is_refused_on_both_sides(job, refused, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("metadata: {recipe_type: ptq}\nquantize: {algorithm: GPTQ, quant_cfg: []}\n")
+    assert "Did you mean gptq?" in refused(job(f"--recipe={recipe}"))
+    with pytest.raises(BadInput, match="unknown algorithm 'GPTQ'"):
+        find_recipe(str(recipe))

@@ -152,7 +152,9 @@ def test_the_layout_follows_the_recipe_and_the_engine_unless_it_is_named(tmp_pat
     plain, marked = tmp_path / "plain.yaml", tmp_path / "marked.yaml"
     plain.write_text("quantize: {}\n")
     marked.write_bytes(f"\ufeff{LAYOUT_COMMENT}\r\nquantize: {{}}\r\n".encode())
-    for recipe in ("w4a16", "auto", marked):
+    annotated = tmp_path / "annotated.yaml"
+    annotated.write_text(f"---\n# Our notes\n{LAYOUT_COMMENT}\nquantize: {{}}\n")
+    for recipe in ("w4a16", "auto", marked, annotated):
         assert layout(f"--recipe={recipe}", "--engine=sglang") == "compressed-tensors"
         assert layout(f"--recipe={recipe}", "--engine=trtllm") == "hf"
     for recipe in ("nvfp4", "fp8", "int4_awq", plain):

@@ -11,7 +11,7 @@ from clusterq_ptq.sources.side_files import unloaded_weights
 from clusterq_ptq.sources.skeleton import Skeleton
 from clusterq_ptq.spec.engines import architecture_of
 from clusterq_ptq.spec.layers import fused_group
-from clusterq_ptq.spec.search_space import SearchSpace, search_space
+from clusterq_ptq.spec.search_space import SearchSpace, check_is_smaller, search_space
 from clusterq_ptq.spec.source.files import Tensor
 from clusterq_ptq.spec.target import Target
 
@@ -38,6 +38,7 @@ def space_of(job: QuantizationJob, skeleton: Skeleton, target: Target) -> Search
     space = search_space(_tensors(skeleton), shapes, architecture, target, job.options.export_format)
     folder = job.source.folder
     copied = sum((folder / name).stat().st_size for name in unloaded_weights(folder))
+    check_is_smaller(space, job.options, job.source.contents.stored_bytes)
     return replace(space, other_bytes=space.other_bytes + copied)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from clusterq_ptq.spec import compressed, trtllm
 from clusterq_ptq.spec.engines import ENGINES
 from clusterq_ptq.spec.errors import JobRefused
+from clusterq_ptq.spec.recipe_yaml import MOST_CHARACTERS
 from clusterq_ptq.spec.recipes import AUTO
 from clusterq_ptq.spec.schemes import COMPRESSED_RECIPES, COMPRESSED_TENSORS, MODELOPT_LAYOUT, SCHEMES
 
@@ -38,7 +39,7 @@ class ExportFormat:
     check_model: Callable[[Any, Mapping[str, Any], Iterable[str]], None] = _accept
 
 
-# A recipe file whose first line is this is written in that layout. ModelOpt allows no such key.
+# A recipe file that has this line is written in that layout. ModelOpt allows no such key.
 LAYOUT_COMMENT = f"# export-format: {COMPRESSED_TENSORS}"
 
 # These models' experts share one quantizer, and ModelOpt cannot pack such a stack in these recipes' formats.
@@ -127,6 +128,7 @@ def is_compressed_recipe(recipe: str) -> bool:
         if not Path(recipe).is_file():
             return False
         with Path(recipe).open("rb") as file:
-            return file.readline(200).removeprefix(BOM_UTF8).strip() == LAYOUT_COMMENT.encode()
+            lines = file.read(MOST_CHARACTERS).removeprefix(BOM_UTF8).splitlines()
+        return LAYOUT_COMMENT.encode() in map(bytes.strip, lines)
     except OSError:  # The reading of the recipe will say what is wrong.
         return False

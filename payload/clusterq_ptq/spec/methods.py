@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from clusterq_ptq.spec.errors import JobRefused
+from clusterq_ptq.spec.errors import JobRefused, did_you_mean
 
 # The formats of weights whose scales can be chosen. An MX scale follows from its block's largest value.
 WITH_FREE_SCALES = frozenset({"int4", "int8", "fp8", "nvfp4"})
@@ -87,8 +87,18 @@ METHODS = {
     "awq_clip": Method("clusterq_ptq.algorithms.modelopt_awq:ModelOptAwq"),
     "awq_full": Method("clusterq_ptq.algorithms.modelopt_awq:ModelOptAwq"),
 }
+_ONLY_IN_MODELOPT = ("imatrix", "lsq", "nvfp4_act_headroom", "svdquant")
 # For each value of --method, its key in METHODS.
 METHOD_FLAGS = {method.flag: name for name, method in METHODS.items() if method.flag}
+
+
+def check_known(method: str, recipe: str) -> None:
+    """ModelOpt reads any word as a recipe's `algorithm`, and fails only once the model is loaded."""
+    known = [*METHODS, *_ONLY_IN_MODELOPT]
+    for stage in method.split("+"):
+        if stage not in known:
+            fix = f"{did_you_mean(stage.lower(), known)}docs/recipes.md lists them."
+            raise JobRefused(f"The recipe {recipe} has the unknown algorithm {stage!r}.", fix)
 
 
 def display_name(method: str) -> str:

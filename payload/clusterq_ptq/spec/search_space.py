@@ -120,8 +120,7 @@ def search_space(
     has_experts = any(".experts" in layer for layer in shapes)
     if has_experts and target.engine == VLLM and QUANTIZED_EXPERTS in vllm_gaps(architecture, layout):
         warning = (
-            f"{VLLM} does not load {architecture} with {QUANTIZED_EXPERTS}, so they are exported in 16 bits. "
-            "A source that holds them in MXFP4 is far smaller than this export."
+            f"{VLLM} does not load {architecture} with {QUANTIZED_EXPERTS}, so they are exported in 16 bits."
         )
         shapes = {layer: shape for layer, shape in shapes.items() if ".experts" not in layer}
 
@@ -168,6 +167,17 @@ def check_space(space: SearchSpace, options: Any, target: Target) -> None:
             f"No export is within --max-size {options.max_size}: the smallest for {target} is {smallest}, "
             f"of which {format_size(space.other_bytes)} stay unquantized, such as the embeddings.",
             f"Pass --max-size {smallest} or more.",
+        )
+
+
+def check_is_smaller(space: SearchSpace, options: Any, stored_bytes: int) -> None:
+    """Refuse to undo a source's own quantization, such as gpt-oss's MXFP4, unless --max-size allows that much."""
+    if space.warning and space.smallest_size > stored_bytes and not options.max_size:
+        smallest = format_size(space.smallest_size)
+        raise JobRefused(
+            f"The export would take {smallest} or more, and its source takes {format_size(stored_bytes)}. "
+            f"{space.warning}",
+            f"Serve the source as it is, try another --engine, or accept that with --max-size {smallest}.",
         )
 
 

@@ -19,6 +19,8 @@ class _WeightFormat(NamedTuple):
     bits: float  # per weight, with the scales
 
 
+# The name of a method that stands in another file.
+_IMPORTED = "unknown"
 _FORMATS = {
     "nvfp4": _WeightFormat(16, 4.5),
     "mxfp4": _WeightFormat(32, 4.25),
@@ -48,6 +50,11 @@ def read_recipe_file(path: Path) -> RecipeFile:
     imported = [Path(str(target)).name for target in imports.values()]
     tables = list(_tables(quantize))
     method = _method(quantize)
+    if _IMPORTED not in method:
+        try:
+            methods.check_known(method, str(path))
+        except errors.JobRefused as error:
+            raise BadInput(error.cause, error.fix) from error
     blocks = _block_size_by_format(imported, tables)
     is_affine = any("affine" in name for name in imported)
     needs_one_process = is_affine or methods.why_one_process(method, tables)
@@ -159,12 +166,12 @@ def _table(parent: dict[Any, Any], key: str) -> dict[Any, Any]:
 
 def _method(quantize: dict[Any, Any]) -> str:
     """Return the name of the calibration method. Several stages are joined with `+`."""
-    default = "max" if "quant_cfg" in quantize else "unknown"
+    default = "max" if "quant_cfg" in quantize else _IMPORTED
     algorithm = quantize.get("algorithm", default)
     stages = algorithm if isinstance(algorithm, list) else [algorithm]
     names = []
     for stage in stages:
-        name = stage.get("method", "unknown") if isinstance(stage, dict) else stage
+        name = stage.get("method", _IMPORTED) if isinstance(stage, dict) else stage
         names.append(str(name or "none"))
     return "+".join(names)
 

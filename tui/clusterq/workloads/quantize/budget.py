@@ -8,7 +8,7 @@ from clusterq.workloads.quantize.model_facts import ModelFacts, Tensor
 from clusterq_ptq.spec.engines import architecture_of
 from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.export_formats import layout_of
-from clusterq_ptq.spec.search_space import check_space, search_space
+from clusterq_ptq.spec.search_space import check_is_smaller, check_space, search_space
 from clusterq_ptq.spec.sizes import format_size, parse_size
 from clusterq_ptq.spec.target import target_of
 from clusterq_ptq.spec.widths import Shapes
@@ -31,13 +31,15 @@ def check_search(job: Quantize, facts: ModelFacts, weights: Mapping[str, Tensor]
     space = search_space(tensors, _shapes(weights, facts), architecture_of(facts.config), target, layout)
     try:
         check_space(space, job, target)
+        check_is_smaller(space, job, facts.stored_bytes or facts.size)
     except JobRefused as error:
         # Without --serve-on the job goes by its own GPU, which may run formats that not all others do.
         is_certain = target.gpu is not None or job.device == "cpu" or bool(space.groups)
         yield Finding(_RULE, "error" if is_certain else "warning", error.cause, error.fix)
+        return
     if space.warning:
         message = f"{space.warning} It will take at least {format_size(space.smallest_size)}."
-        yield Finding(_RULE, "warning", message, "Serve the source as it is, or try another --engine.")
+        yield Finding(_RULE, "warning", message, "Another --engine may load them quantized.")
 
 
 def check_size(job: Quantize, estimate: int) -> Iterator[Finding]:

@@ -22,6 +22,7 @@ class ModelFacts:
     quantized: errors.JobRefused | None = None
     missing_code: errors.JobRefused | None = None
     is_chat_model: bool = False
+    stored_bytes: int = 0  # Of the weights as the source has them, which may be quantized.
 
     @property
     def size(self) -> int:
@@ -52,6 +53,7 @@ def read_facts(parts: SourceParts) -> ModelFacts:
         config,
         tensors,
         download_bytes=0 if isinstance(parts.weights, LocalFolder) else stored_bytes,
+        stored_bytes=stored_bytes,
         quantized=quantized,
         missing_code=missing_code(parts.described, parts.tokenizer),
         is_chat_model=has_chat_tokenizer(parts.tokenizer),
