@@ -27,10 +27,29 @@ def test_a_loss_that_stays_not_finite():
     assert not curve_alerts.not_finite_alert(loss([math.nan] * 9 + FALLING))
 
 
+@pytest.mark.parametrize(
+    "end", [[2.3 * 1.06**step for step in range(40)], [9] * 20], ids=["slowly", "at once"]
+)
+def test_a_loss_that_explodes_and_stays_finite(end):
+    alert = curve_alerts.divergence_alert(loss(FALLING + end))
+    assert (alert.kind, alert.is_severe) == ("loss-diverged", True)
+    assert "from about 2.2" in alert.summary
+    assert not curve_alerts.spike_alert(loss(FALLING + end))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [FALLING * 3, [*FALLING, *[30] * 9, *FALLING], [1e-4 * step for step in range(1, 300)], range(-5, 300)],
+    ids=["one model after another", "a short spike", "a small penalty", "from below zero"],
+)
+def test_a_rise_that_is_no_divergence(values):
+    assert not any(curve_alerts.divergence_alert(loss(values[:end])) for end in range(1, len(values)))
+
+
 def test_a_spike_is_told_while_it_is_recent():
     assert "at step 100, and is 9" in curve_alerts.spike_alert(loss([*FALLING, 9])).summary
     assert "has come back" in curve_alerts.spike_alert(loss([*FALLING, 9, 3, 2.2])).summary
-    assert "at step 100" in curve_alerts.spike_alert(loss([*FALLING, *[9] * 70])).summary
+    assert "at step 100" in curve_alerts.spike_alert(loss([*FALLING, *[6] * 70])).summary
     assert not curve_alerts.spike_alert(loss([*FALLING, 9, *FALLING[60:]]))
 
 

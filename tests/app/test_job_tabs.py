@@ -60,7 +60,7 @@ async def test_keys_and_clicks_change_tabs_and_escape_goes_back_the_same_way(tmp
 async def test_the_tab_in_front_is_named_where_not_all_fit():
     async with using(ClusterqApp(FixedSources()), (30, 24)) as user:
         await user.press("enter", "b")
-        await user.sees("i Details b Script")
+        await user.sees("i Details b Script", "…")
         await user.press("l")
         await user.sees("l Log")
 

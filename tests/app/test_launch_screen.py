@@ -23,10 +23,10 @@ async def open_form(user):
 async def test_by_keys_alone_from_the_cluster_to_a_finished_jobs_log(own_sandbox):
     async with using(size=NARROW) as user:
         await user.sees("8 of 8 free")
-        await user.press("j", "s", "up", "enter", *"comm", "enter", "j", "enter")
+        await user.press("j", "s", "up", "enter", *"comm", "enter")
         await user.press(*"printenv SLURMD_NODENAME", "enter")
         await user.press("G", "k", "k", "enter", *"sr", "enter", "s")
-        await user.sees("Submit printenv?", "1 node x 1 a100 GPU in all")
+        await user.sees("Submit printenv?", "1 node x 1 a100 GPU in partition all")
         await user.press("y")
         await user.sees("[rank 0] a100-1", "✓ completed")
         job = await submitted_job(user)

@@ -39,7 +39,7 @@ async def test_a_command_is_completed_and_shown_whole_and_a_fix_names_its_field(
         Path(name).touch()
     async with using(size=NARROW) as user:
         await user.until(lambda: user.app.cluster.value)
-        await user.press("2", "enter", *"comm", "enter", "s")
+        await user.press("2", "enter", *"comm", "enter")
         await user.press(*"tr", "tab", *" --config=c", "tab")
         await user.sees("large.yaml  small one.yaml")
         await user.press("tab", "s", "tab")
@@ -50,6 +50,10 @@ async def test_a_command_is_completed_and_shown_whole_and_a_fix_names_its_field(
         await user.sees("train.py", *ARGUMENTS)
         fields = user.app.screen.fields
         assert fields.rows[fields.cursor - 1].key == "command" != fields.current.key
+        # Were the next field not open, these would submit and load.
+        await user.press(*"sl")
+        assert user.app.focused.value == "sl"
+        await user.press("escape")
 
         await fill(user, "resources.nodes", "1")
         await fill(user, "resources.gpus_per_node", "1")

@@ -19,7 +19,11 @@ import sys, time
 
 for step in range(1, 101):
     loss = "nan" if sys.argv[1] == "diverges" and step > 5 else 1 / step
+    if sys.argv[1] == "explodes" and "--clip" not in sys.argv:
+        loss = 1.1**step
     print(f"step {step}/100 loss {loss}", flush=True)
+    if sys.argv[1] == "explodes" and step == 60:
+        time.sleep(0 if "--clip" in sys.argv else 600)
     time.sleep({"slow": 4, "hangs": 600 if step > 9 else 1}.get(sys.argv[1], 0))
 """
 
@@ -56,6 +60,33 @@ async def test_a_run_that_diverged_and_completed_is_found_from_the_folded_row(ow
         await user.press("e")
         await user.sees(f"job {diverged} again")
         assert user.app.screen.fields.current.key == "command"
+
+
+async def test_runs_that_diverged_are_rerun_with_another_argument(own_sandbox):
+    group, (healthy, diverged, exploded) = sweep_of("learns,diverges,explodes", "--no-agent")
+    for job_id in (healthy, diverged):
+        wait_for_state(job_id, "COMPLETED")
+    wait_until(lambda: call_json("why", exploded)["kind"] == "loss-diverged")
+
+    async with using(size=NARROW) as user:
+        await user.sees("1 diverged, 1 loss NaN · 1 running, 2 completed", "F rerun failed")
+        await user.press("F")
+        await user.sees("Rerun 2 runs", "kind=explodes  diverged", f"This cancels {exploded}")
+        await user.press("e")
+        await user.sees("Set arguments")
+        await user.type("--clip '1")
+        await user.press("enter")
+        await user.sees("A quote or a backslash is left open")
+        await user.type("'")
+        await user.press("enter")
+        await user.sees("Rerun 2 runs", "--clip 1")
+        await user.press("y")
+        await user.is_told("Submitted 2 runs again")
+    wait_for_state(exploded, "CANCELLED")
+    first, _, last = [job["job_id"] for job in call_json("jobs", group)]
+    wait_for_state(last, "COMPLETED")
+    assert first == healthy
+    assert call_json("why", last)["kind"] is None
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ async def test_a_sweep_is_made_in_the_form_and_one_key_reruns_its_failures(sandb
 
         Path("mended").touch()
         await user.press("F")
-        await user.sees("Rerun 2 failed runs")
+        await user.sees("Rerun 2 runs")
         await user.press("y")
         await user.refreshes_until(lambda: "3 completed" in user.screen_text)
         (row,) = [row for row in user.app.queue.value.rows if row.group]

@@ -32,6 +32,12 @@ class BaseApp(TerminalApp):
         found = self.queue.value.find(tracked) if self.queue.value else None
         return found or tracked
 
+    def expect(self, *references: str) -> None:
+        """Look for these jobs or sweeps, which were just submitted, and announce their ends."""
+        for reference in references:
+            self.sources.job_feed.expect(reference)
+        self.queue.hurry()
+
     @property
     def gpu_summary(self) -> GpuSummary | None:
         """What the last read of the nodes found, if there has been one."""

@@ -90,7 +90,7 @@ KEYS = {
     "job.why": _TAB_KEYS["job.why"],
     "job.shell": KeySpec("exclamation_mark", "shell", "Open a shell inside the job"),
     "jobs.rerun_failed": KeySpec(
-        "F", "rerun failed", "Rerun what failed of a sweep or an array, after asking"
+        "F", "rerun failed", "Rerun a sweep's failed, hung and diverged runs, or an array's failed tasks"
     ),
     "jobs.select": KeySpec("space", "select", "Select the job, to act on several"),
     "jobs.compare": KeySpec("equals_sign", "compare", "Compare the selected jobs, or a sweep's runs"),

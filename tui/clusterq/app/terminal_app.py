@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,7 @@ from clusterq.app.keys import KEYS, clashes, given_up
 from clusterq.app.settings import Settings, save_setting
 from clusterq.app.typeahead import TypeAhead
 from clusterq.base.errors import ClusterqError
+from clusterq.base.findings import Finding
 from clusterq.base.text import printable
 from clusterq.base.threads import start_thread
 
@@ -92,6 +94,11 @@ class TerminalApp(App[None]):
     ) -> None:
         """Show a notice. It is never read as markup, since messages quote job names and paths."""
         super().notify(printable(message), title=title, severity=severity, timeout=timeout, markup=False)
+
+    def tell(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            severity: SeverityLevel = "information" if finding.severity == "note" else "warning"
+            self.notify(f"{finding.message} {finding.fix}".strip(), severity=severity, timeout=10)
 
     def complain(self, error: ClusterqError) -> None:
         self.notify(str(error), severity="error", timeout=10)

@@ -8,7 +8,7 @@ from clusterq.explain.diagnosis import UNKNOWN, Diagnosis, Evidence
 from clusterq.runs.tracking import TrackedJob
 from clusterq.telemetry.alert import Alert
 from clusterq.telemetry.alerts import alerts_of, final_stall
-from clusterq.telemetry.curve_alerts import limit_for, not_finite_alert, time_needed
+from clusterq.telemetry.curve_alerts import divergence_alert, limit_for, time_needed
 from clusterq.telemetry.metrics import Metrics
 from clusterq.telemetry.metrics_reader import glance
 from clusterq.telemetry.node_reports import attempt_folder
@@ -69,7 +69,7 @@ def with_training(found: Diagnosis, tracked: TrackedJob) -> Diagnosis:
     if found.kind not in (None, *_ENDS_OF_A_HANG) or (tracked.run and tracked.run.workload == "quantize"):
         return found
     metrics = glance(tracked)
-    alert = not_finite_alert(metrics.loss) if metrics.loss else None
+    alert = divergence_alert(metrics.loss) if metrics.loss else None
     if alert and found.kind is None:
         return replace(
             _diagnosis(alert), notes=("Slurm shows it as completed, because the program went on.",)

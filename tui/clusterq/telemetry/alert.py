@@ -6,6 +6,7 @@ from typing import Any, Literal
 AlertKind = Literal[
     "rank-stuck",
     "loss-not-finite",
+    "loss-diverged",
     "memory-near-limit",
     "will-time-out",
     "gpus-idle",
@@ -17,6 +18,7 @@ AlertKind = Literal[
 LABELS: dict[AlertKind, str] = {
     "rank-stuck": "stuck",
     "loss-not-finite": "loss NaN",
+    "loss-diverged": "diverged",
     "memory-near-limit": "memory",
     "will-time-out": "too slow",
     "gpus-idle": "GPUs idle",
@@ -53,7 +55,7 @@ class Alert:
     @property
     def is_severe(self) -> bool:
         """Tell whether the job is doing no useful work."""
-        return self.kind in ("rank-stuck", "loss-not-finite")
+        return self.kind in ("rank-stuck", "loss-not-finite", "loss-diverged")
 
     @property
     def order(self) -> int:

@@ -20,13 +20,13 @@ _BRIEF_NODES = 16
 def alerts_of(
     tracked: TrackedJob, metrics: Metrics, resources: Resources | None = None, *, brief: bool = False
 ) -> list[Alert]:
-    """Return the alerts, worst first. A job that has ended keeps only a hang, and a loss that is not finite.
+    """Return the alerts, worst first. A job that has ended keeps only a hang, and a loss that diverged.
 
     `resources` are read here unless the caller has them. With `brief`, only a large job's first nodes are read,
     unless they stand still.
     """
     job = tracked.job
-    found = [curve_alerts.not_finite_alert(metrics.loss) if metrics.loss else None]
+    found = [curve_alerts.divergence_alert(metrics.loss) if metrics.loss else None]
     if job.state == "RUNNING":
         found += _of_running_job(tracked, metrics, resources, _BRIEF_NODES if brief else None)
     elif not job.has_ended:

@@ -202,16 +202,9 @@ async def _send(app: BaseApp, edit: Edit) -> None:
     finally:
         app.queue.hurry()
     changes = ", ".join(f"{name} {change}" for name, change in edit.in_words())
-    app.notify(
-        printable(
-            f"Changed {with_noun(edit.job_id, edit.parts)}: {changes}."
-            if changes
-            else "Nothing had to be changed."
-        )
-    )
-    for finding in [*edit.findings, *notes]:
-        if finding.severity == "warning":
-            app.notify(printable(f"{finding.message} {finding.fix}"), severity="warning")
+    changed = f"Changed {with_noun(edit.job_id, edit.parts)}: {changes}."
+    app.notify(changed if changes else "Nothing had to be changed.")
+    app.tell(finding for finding in [*edit.findings, *notes] if finding.severity == "warning")
 
 
 def _present_values(parts: Sequence[TrackedJob]) -> dict[str, str | None]:

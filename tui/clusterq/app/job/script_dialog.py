@@ -3,22 +3,15 @@
 import shlex
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
 
 from rich.console import Group, RenderableType
 from rich.text import Text
-from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
-from textual.containers import Grid
-from textual.widgets import Input, Label
 
 from clusterq.app.background import in_thread
 from clusterq.app.base_app import BaseApp
-from clusterq.app.widgets.dialogs import Confirm, CopyOrReplace, Override
-from clusterq.app.widgets.screens import Dialog
-from clusterq.app.widgets.text_pane import TextPane
-from clusterq.app.wording import error_view, facts, problems
-from clusterq.base.errors import BadInput, ClusterqError
+from clusterq.app.submitting import ask_to_submit, replacement_note
+from clusterq.app.widgets.fields_dialog import FieldsDialog, field, words_in
+from clusterq.app.wording import facts, problems
 from clusterq.base.findings import Finding, errors_in
 from clusterq.base.text import printable
 from clusterq.plan.storage import Values
@@ -30,116 +23,58 @@ from clusterq.services.script_rerun.rerun import ScriptRerun
 from clusterq.services.scripts import CheckedScript
 
 
-class ScriptDialog(Dialog[Run]):
-    """It stays open, with what was typed, until a job is submitted or the user gives up."""
-
-    DEFAULT_CSS = """
-    ScriptDialog Grid { height: auto; grid-size: 2; grid-columns: 15 1fr; grid-rows: 1; margin: 1 0; }
-    ScriptDialog Label { color: $text-muted; }
-    ScriptDialog Input { width: 1fr; }
-    ScriptDialog #script-facts { height: auto; }
-    ScriptDialog #script-verdict { height: auto; max-height: 10; }
-    """
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "submit", "check and submit", priority=True),
-        Binding("escape", "close", "close"),
-        Binding("down", "app.focus_next", show=False),
-        Binding("up", "app.focus_previous", show=False),
-    ]
-
+class ScriptDialog(FieldsDialog[Run]):
     def __init__(self, rerun: ScriptRerun, *, replaces: bool) -> None:
-        super().__init__(f"Resubmit job {rerun.job_id}")
-        self._rerun, self._replaces, self._is_busy = rerun, replaces, False
-        self._options = _field(
-            rerun.call.options, "such as -t 8:00:00, over the directives", "script-options"
+        call = rerun.call
+        self._rerun, self._replaces = rerun, replaces
+        self._options = field(
+            shlex.join(call.options), "such as -t 8:00:00, over the directives", "script-options"
         )
-        self._arguments = _field(rerun.call.arguments, "none", "script-arguments")
-        self._verdict = TextPane(_problems(rerun.notes), id="script-verdict")
-
-    def compose_body(self) -> ComposeResult:
-        call = self._rerun.call
-        yield TextPane(
-            facts([("Script", call.script or "as it was typed"), ("Folder", call.folder)]), id="script-facts"
+        self._arguments = field(shlex.join(call.arguments), "none", "script-arguments")
+        super().__init__(
+            f"Resubmit job {rerun.job_id}",
+            facts([("Script", call.script or "as it was typed"), ("Folder", call.folder)]),
+            {"sbatch options": self._options, "Arguments": self._arguments},
+            _problems(rerun.notes),
         )
-        with Grid():
-            yield Label("sbatch options")
-            yield self._options
-            yield Label("Arguments")
-            yield self._arguments
-        yield self._verdict
 
     def on_mount(self) -> None:
         # A remedy has made its changes already.
         if self._replaces:
-            self.action_submit()
+            self.action_go_on()
 
-    def action_submit(self) -> None:
-        if not self._is_busy:
-            self._is_busy = True
-            self.run_worker(self._submit())
-
-    def action_close(self) -> None:
-        # What is on its way to Slurm is seen through.
-        if not self._is_busy:
-            self.answer(None)
-
-    async def _submit(self) -> None:
-        try:
-            self._verdict.show(Text("Checking…", "dim"))
-            rerun = self._rerun.with_typed_options(_words(self._options))
-            if (arguments := _words(self._arguments)) != rerun.call.arguments:
-                rerun = rerun.with_flags({"command": arguments})
-            checked = await in_thread(rerun.check)
-            self._verdict.show(_problems([*rerun.notes, *_serious(checked)]))
-            if choice := await self._confirm(rerun, checked):
-                self._verdict.show(Text("Submitting…", "dim"))
-                force = bool(errors_in(checked.findings))
-                run, told = await in_thread(
-                    partial(rerun.submit, checked, force=force, replaces=choice == "replace")
-                )
-                for finding in told:
-                    message = printable(f"{finding.message} {finding.fix}".strip())
-                    self.app.notify(
-                        message, severity="information" if finding.severity == "note" else "warning"
-                    )
-                self.answer(run)
-        except ClusterqError as error:
-            self._verdict.show(error_view(error))
-        finally:
-            self._is_busy = False
+    async def work(self) -> None:
+        rerun = self._rerun.with_typed_options(words_in(self._options.value))
+        if (arguments := words_in(self._arguments.value)) != rerun.call.arguments:
+            rerun = rerun.with_flags({"command": arguments})
+        checked = await in_thread(rerun.check)
+        self.verdict.show(_problems([*rerun.notes, *_serious(checked)]))
+        if choice := await self._confirm(rerun, checked):
+            self.verdict.show(Text("Submitting…", "dim"))
+            force = bool(errors_in(checked.findings))
+            run, told = await in_thread(
+                partial(rerun.submit, checked, force=force, replaces=choice == "replace")
+            )
+            self.app.tell(told)
+            self.answer(run)
 
     async def _confirm(self, rerun: ScriptRerun, checked: CheckedScript) -> str | None:
-        ask, old_job = self.app.push_screen_wait, rerun.second_copy()
+        old_job = rerun.second_copy()
         if self._replaces:
-            fate = "It is cancelled once this one is accepted. " if old_job else ""
-            old_job = f"This replaces job {rerun.job_id}. {fate}Jobs that wait for it then wait for this one."
+            old_job = replacement_note(f"job {rerun.job_id}", is_queued=bool(old_job))
         parts: list[RenderableType] = [Text(printable(rerun.command_line))]
         if serious := _serious(checked):
             parts += ["", _problems(serious)]
         if old_job:
             parts += ["", Text(old_job, "yellow")]
-        if errors_in(checked.findings):
-            agreed = await ask(Override(f"{rerun.name} did not pass its checks", Group(*parts)))
-        elif old_job and not self._replaces:
-            return await ask(CopyOrReplace(f"Submit {rerun.name}?", Group(*parts)))
-        else:
-            agreed = await ask(Confirm(f"Submit {rerun.name}?", Group(*parts)))
-        if not agreed:
-            return None
-        return "replace" if self._replaces else "copy"
-
-
-def _field(words: list[str], hint: str, name: str) -> Input:
-    field = Input(shlex.join(words), hint, compact=True, select_on_focus=False, id=name)
-    field.cursor_blink = False
-    return field
-
-
-def _words(field: Input) -> list[str]:
-    try:
-        return shlex.split(field.value)
-    except ValueError as error:
-        raise BadInput("A quote or a backslash is left open.", "Close it.") from error
+        return await ask_to_submit(
+            self.app,
+            rerun.name,
+            Group(*parts),
+            has_errors=bool(errors_in(checked.findings)),
+            has_old_job=bool(old_job),
+            replaces=self._replaces,
+        )
 
 
 def _serious(checked: CheckedScript) -> list[Finding]:
@@ -181,6 +116,5 @@ async def resubmit_script(
     run = await app.push_screen_wait(ScriptDialog(await in_thread(read), replaces=replaces))
     if run:
         new = await in_thread(partial(just_submitted, run))
-        app.sources.job_feed.expect(new.job.id)
-        app.queue.hurry()
+        app.expect(new.job.id)
         await app.open_job(new)

@@ -10,6 +10,8 @@ from clusterq.app.job.tabs import TabSpec
 from clusterq.app.widgets.bars import Bar
 from clusterq.app.widgets.spans import Span, width_of
 
+_MORE = (" …", "dim")
+
 
 class TabStrip(Bar):
     class Clicked(Message):
@@ -27,7 +29,8 @@ class TabStrip(Bar):
         if sum(map(width_of, labels.values())) > width:
             labels = {tab.name: self._tight_label(tab, current) for tab in tabs}
         self._labels = _scrolled_to(current, labels, width)
-        self.show([span for label in self._labels.values() for span in label])
+        spans = [span for label in self._labels.values() for span in label]
+        self.show(spans, [_MORE] if len(self._labels) < len(labels) else [])
 
     def _key(self, tab: TabSpec) -> str:
         return f" {cast(BaseApp, self.app).key_for(tab.key_id)}".rstrip()
@@ -54,10 +57,10 @@ class TabStrip(Bar):
 
 
 def _scrolled_to(current: str, labels: dict[str, list[Span]], width: int) -> dict[str, list[Span]]:
-    """Leave out as many of the first labels as it takes for the current one to be wholly in sight."""
+    """Return whole labels, from the first on or else up to the current one, with room for the mark of the rest."""
+    if sum(map(width_of, labels.values())) <= width:
+        return labels
     names = list(labels)
-    up_to_current = names[: names.index(current) + 1]
-    right_edge = sum(width_of(labels[name]) for name in up_to_current)
-    while right_edge > width and names[0] != current:
-        right_edge -= width_of(labels[names.pop(0)])
+    while len(names) > 1 and width_of([_MORE]) + sum(width_of(labels[name]) for name in names) > width:
+        names.pop(0 if names[-1] == current else -1)
     return {name: labels[name] for name in names}

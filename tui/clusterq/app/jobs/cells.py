@@ -47,7 +47,7 @@ class JobCells:
         mark = ("  ", "")
         if row.key in self.selected:
             mark = ("✓ ", "bold magenta")
-        elif alerts := self._alerts(row):
+        elif alerts := self.alerts(row):
             mark = ("▲ ", alerts[0][1])
         if row.is_task and row.tracked.run and row.group:
             return [mark, (f" └ {row.tracked.run.position}", "")]
@@ -70,8 +70,7 @@ class JobCells:
     def progress(self, row: JobRow, width: int) -> Cell:
         job, vitals, left = row.tracked.job, self.vitals.of(row.tracked), ""
         if row.tasks:
-            states = row.task_states()
-            fraction = sum(states[state] for state in ENDED_STATES) / states.total()
+            fraction = self._share_done(row)
         elif not (progress := vitals.progress):
             return ""
         elif vitals.is_phase:
@@ -89,6 +88,16 @@ class JobCells:
             text.append((f" {left:>6}", "dim"))
         room = width - sum(len(words) for words, _ in text)
         return _bar_and(fraction, "dim" if job.has_ended else "green", text, room)
+
+    def _share_done(self, row: JobRow) -> float:
+        """Count a folded row's tasks that have ended, and of those that run the part that they have done."""
+        states = row.task_states()
+        done: float = sum(states[state] for state in ENDED_STATES)
+        for task in row.tasks:
+            vitals = self.vitals.of(task.tracked)
+            if task.tracked.job.state == "RUNNING" and vitals.progress and not vitals.is_phase:
+                done += vitals.progress.fraction or 0
+        return done / states.total()
 
     def loss(self, row: JobRow, width: int) -> Cell:
         points = self.vitals.of(self.vitals.shown_for(row)).loss
@@ -139,7 +148,7 @@ class JobCells:
         return [(wording.moment(row.tracked.job.submitted, self.now), "dim")]
 
     def where(self, row: JobRow, width: int) -> Cell:
-        job, alerts = row.tracked.job, self._alerts(row)
+        job, alerts = row.tracked.job, self.alerts(row)
         place = wording.where_or_why(job, self.now)
         if row.tasks:
             # The most active task speaks for the rest, so if that waits, none runs.
@@ -150,7 +159,7 @@ class JobCells:
         has_room = row.tasks or len(alerts[0][0]) + 8 < width
         return [*alerts, (f" · {place}" if has_room else "", "dim")]
 
-    def _alerts(self, row: JobRow) -> list[Span]:
+    def alerts(self, row: JobRow) -> list[Span]:
         """Return a job's worst alert, or how many of a folded row's tasks have each kind as their worst."""
         if not row.tasks:
             alerts = self.vitals.of(row.tracked).alerts

@@ -9,6 +9,7 @@ from clusterq.app.jobs.feed import QueueSnapshot
 from clusterq.app.jobs.rows import JobRow, count_states
 from clusterq.app.widgets.spans import Cell
 from clusterq.app.widgets.table import GAP, Column
+from clusterq.slurm.jobs import ENDED_STATES
 
 
 class ColumnSpec(NamedTuple):
@@ -108,4 +109,8 @@ def list_title(queue: QueueSnapshot) -> str:
     states = count_states(queue.rows)
     running, pending = states.pop("RUNNING", 0), states.pop("PENDING", 0)
     whose = "Everyone's jobs" if queue.everyone else "My jobs"
-    return f"{whose}: {running:,} running, {pending:,} pending, {states.total():,} other"
+    counts = f"{running:,} running, {pending:,} pending"
+    ended = sum(states.pop(state, 0) for state in ENDED_STATES)
+    for count, word in ((states.total(), "other"), (ended, "ended")):
+        counts += f", {count:,} {word}" if count else ""
+    return f"{whose}: {counts}"

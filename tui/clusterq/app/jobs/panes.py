@@ -5,6 +5,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 
 from clusterq.app import wording
+from clusterq.app.jobs.cells import JobCells
 from clusterq.app.jobs.rows import JobRow
 from clusterq.app.jobs.vitals_book import VitalsBook
 from clusterq.app.widgets.log_view import LogView
@@ -18,6 +19,15 @@ from clusterq.views.plot import Curve, Plot
 # The pane is short, so these come last, if there is room.
 _LESSER_FACTS = ("User", "Folder", "Stderr")
 _PLOT_LINES = 8
+
+
+def _in_full(row: JobRow, book: VitalsBook, now: float) -> str:
+    """Return what the last column may have had to cut short, or to leave at one word."""
+    if row.tasks:
+        alerts = "".join(words for words, _ in JobCells(now, book).alerts(row))
+        return wording.dotted(alerts, wording.task_summary(row))
+    alerts_of_job = book.of(row.tracked).alerts
+    return alerts_of_job[0].summary if alerts_of_job else ""
 
 
 class JobPanes(Vertical):
@@ -40,6 +50,7 @@ class JobPanes(Vertical):
     def clear(self) -> None:
         self._tracked = None
         self.details.border_title, self.preview.border_title = "Job", "Log"
+        self.preview.border_subtitle = ""
         self.details.show("")
         self.remove_class("-with-curve", "-without-log")
         self.preview.open(None)
@@ -47,6 +58,7 @@ class JobPanes(Vertical):
     def show(self, row: JobRow, book: VitalsBook, now: float) -> None:
         tracked = book.shown_for(row)
         vitals = book.of(tracked)
+        self.preview.border_subtitle = title(_in_full(row, book, now))
         of_sweep = wording.sweep_facts(row, tracked) if row.group and row.tasks else []
         if (tracked, vitals, of_sweep) == (self._tracked, self._vitals, self._of_sweep):
             return

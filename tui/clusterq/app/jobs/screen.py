@@ -265,13 +265,18 @@ class JobsScreen(JobActionsScreen):
             self._place_panes()
 
     def _failed_here(self) -> list[TrackedJob]:
-        """Return the runs or tasks that did not complete, of the sweep or array that the cursor is on or in."""
+        """Return the runs or tasks that went wrong, of the sweep or array that the cursor is on or in.
+
+        Of a sweep, that includes those which hang or have diverged, whatever Slurm says of them.
+        """
         row = self.list.current
         if not row or not row.tracked.run or not (row.tasks or row.is_task):
             return []
         index = self.list.index_of(f"{row_key(row.tracked)}_*")
         whole = row if index is None else self.list.rows[index]
         chosen = [task.tracked for task in whole.tasks if task.key in self.selected] or whole.jobs
+        if row.group:
+            return [tracked for tracked in chosen if self.app.polling.vitals.book.trouble_of(tracked)]
         return [tracked for tracked in chosen if tracked.job.has_failed]
 
     def footer_keys(self) -> FooterKeys:

@@ -51,6 +51,14 @@ class VitalsBook:
             troubled, key=lambda pair: (not pair[1].is_severe, pair[0].job.has_ended, pair[1].order)
         )
 
+    def trouble_of(self, tracked: TrackedJob) -> str:
+        """Return why a job did no useful work, such as `stuck, timeout`, or nothing if it did."""
+        alert, job = self._worst_alerts.get(job_key(tracked)), tracked.job
+        words = [alert.kind_label] if alert and alert.is_severe else []
+        if job.has_failed:
+            words.append(job.state.lower().replace("_", " "))
+        return ", ".join(words)
+
     def shown_for(self, row: JobRow) -> TrackedJob:
         """Return the job whose log and curve stand for the row. Of an array or a sweep, one in trouble goes first."""
         troubled = self.troubled_in(row)

@@ -139,14 +139,16 @@ class FieldEditor(Input):
         Binding("enter", "finish(0)", "done"),
         Binding("tab", "complete", "complete, or next field"),
         Binding("down", "finish(1)", show=False),
-        Binding("shift+tab,up", "finish(-1)", show=False),
+        Binding("up", "finish(-1)", show=False),
+        Binding("shift+tab", "finish(-1, True)", show=False),
         Binding("escape", "undo", "undo"),
     ]
 
     class Finished(Message):
-        def __init__(self, step: int) -> None:
+        def __init__(self, step: int, goes_on: bool) -> None:
+            """`goes_on` opens the field that the step leads to."""
             super().__init__()
-            self.step = step
+            self.step, self.goes_on = step, goes_on
 
     def __init__(self) -> None:
         super().__init__(id="editor", compact=True, select_on_focus=False)
@@ -184,10 +186,10 @@ class FieldEditor(Input):
             if self.value.endswith("/") and completion.names and self.value != self._before:
                 # As in a shell, the names are listed, and the user types on.
                 return
-        self.action_finish(1)
+        self.action_finish(1, goes_on=True)
 
-    def action_finish(self, step: int) -> None:
-        self.post_message(self.Finished(step))
+    def action_finish(self, step: int, goes_on: bool = False) -> None:
+        self.post_message(self.Finished(step, goes_on))
 
     def action_undo(self) -> None:
         self.value = self._before

@@ -7,7 +7,7 @@ from textual.containers import Container, Vertical
 from textual.widgets import Input
 
 from clusterq.app.launch.checks import PlanChecks
-from clusterq.app.launch.choices import choices_for, room_for
+from clusterq.app.launch.choices import choices_for, room_for, values_for
 from clusterq.app.launch.field_list import FieldEditor, FieldList
 from clusterq.app.launch.field_words import FieldWords
 from clusterq.app.launch.fields import WORKLOAD, Field
@@ -20,6 +20,7 @@ from clusterq.app.widgets.row_list import RowList
 from clusterq.app.widgets.screens import MainScreen, title
 from clusterq.app.widgets.text_pane import TextPane
 from clusterq.base.text import printable
+from clusterq.services.gpus import PartitionGpus
 
 _NAMES_LISTED = 40
 # The form's border and its help.
@@ -172,10 +173,24 @@ class FormScreen(MainScreen):
     def start_from(self, point: str) -> None:
         raise NotImplementedError
 
+    def begin(self, row: PartitionGpus | None = None) -> None:
+        """Open the field for the model's name or the command, if that is still to be given."""
+        if row:
+            self.change(self.form.with_values(values_for(row)))
+        if self.form.missing:
+            self.remove_class("-flipped")
+            self.fields.move_to(self.fields.index_of(self.form.missing) or 0)
+            assert self.fields.current
+            self.edit(self.fields.current)
+            self.on_resize()
+
     def edit(self, field: Field) -> None:
         def take(text: str | None) -> None:
-            if text is not None:
-                self.change(self.form.with_text(field.key, text))
+            if text is None:
+                return
+            self.change(self.form.with_text(field.key, text))
+            if field.key == WORKLOAD:
+                self.begin()
 
         if field.kind == "switch":
             take("no" if self._setting(field.key) == "yes" else "yes")
@@ -222,6 +237,12 @@ class FormScreen(MainScreen):
         self.close_editor()
         if event.step:
             self.fields.step(event.step)
+        # The user goes on typing after a Tab, and letters that no field takes are commands.
+        if event.goes_on and (field := self.fields.current) and self._is_typed_in_place(field):
+            self.edit(field)
+
+    def _is_typed_in_place(self, field: Field) -> bool:
+        return field.kind not in ("switch", "lines") and not self._choices(field)
 
     def on_descendant_blur(self, event: events.DescendantBlur) -> None:
         if event.widget is self.editor and self.focused is not self.editor and self.app.app_focus:

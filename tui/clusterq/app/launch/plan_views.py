@@ -1,6 +1,7 @@
 """What stands beside the form: the script, the verdict of the checks, and the shapes."""
 
 import shlex
+from collections.abc import Mapping
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -79,28 +80,38 @@ def verdict_view(findings: list[Finding], memory: MemoryEstimate | None, waiting
 def size_in_words(plan: Plan) -> str:
     resources = plan.resources
     gpus = counted(resources.gpus_per_node or 0, f"{resources.gpu_type} GPU" if resources.gpu_type else "GPU")
-    return f"{counted(resources.nodes, 'node')} x {gpus} in {resources.partition or 'the default partition'}"
+    where = f"partition {resources.partition}" if resources.partition else "the default partition"
+    return f"{counted(resources.nodes, 'node')} x {gpus} in {where}"
 
 
-def _sweep_facts(checked: Checked) -> list[tuple[str, object]]:
+def _sweep_facts(checked: Checked, troubles: Mapping[int, str]) -> list[tuple[str, object]]:
     sweep = checked.sweep
     if not sweep:
         return []
     limit = f", at most {sweep.max_running} at once" if sweep.max_running else ""
-    listed = [params_in_words(run.member.params) for run in sweep.runs[:_RUNS_LISTED]]
-    if sweep.size > len(listed):
-        listed.append(f"and {sweep.size - len(listed):,} more")
-    heading = ("Sweep", f"{counted(sweep.size, 'run')}{limit}")
-    return [heading, *(("", line) for line in listed), ("First run", listed[0])]
+    lines: list[tuple[str, object]] = [("Sweep", f"{counted(sweep.size, 'run')}{limit}")]
+    for run in sweep.runs[:_RUNS_LISTED]:
+        params, trouble = params_in_words(run.member.params), troubles.get(run.member.position, "")
+        lines.append(("", Text.assemble(printable(params), (f"  {trouble}".rstrip(), "red"))))
+    if sweep.size > _RUNS_LISTED:
+        lines.append(("", f"and {sweep.size - _RUNS_LISTED:,} more"))
+    if sweep.size > 1:
+        lines.append(("First run", params_in_words(sweep.runs[0].member.params)))
+    return lines
 
 
-def submission_view(checked: Checked, old_job: str = "", snapshot: Snapshot | None = None) -> RenderableType:
-    """`old_job` says what becomes of the job that the plan came from."""
+def submission_view(
+    checked: Checked,
+    old_job: str = "",
+    snapshot: Snapshot | None = None,
+    troubles: Mapping[int, str] | None = None,
+) -> RenderableType:
+    """`old_job` says what becomes of the job that the plan came from, and `troubles` why each run is rerun."""
     plan, job = checked.draft.plan, checked.draft.plan.quantize
     array = plan.resources.array
     summary = facts(
         [
-            *_sweep_facts(checked),
+            *_sweep_facts(checked, troubles or {}),
             ("Model", job and job.model),
             ("Recipe", job and job.recipe),
             ("Export", job and job.export_dir),

@@ -7,13 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from textual.notifications import SeverityLevel
 from textual.worker import Worker
 
 from clusterq.app.background import in_thread
 from clusterq.app.keys import bindings
 from clusterq.app.launch import starts
-from clusterq.app.launch.choices import values_for
 from clusterq.app.launch.field_words import FieldWords
 from clusterq.app.launch.fields import WORKLOAD
 from clusterq.app.launch.form import PlanForm, keep_unsent
@@ -23,7 +21,8 @@ from clusterq.app.launch.plan_views import findings_view, submission_view
 from clusterq.app.launch.rerun import Rerun
 from clusterq.app.launch.saving import ask_where_to_save
 from clusterq.app.launch.starts import FormStart
-from clusterq.app.widgets.dialogs import Confirm, CopyOrReplace, Notice, Override
+from clusterq.app.submitting import ask_to_submit, replacement_note
+from clusterq.app.widgets.dialogs import Notice
 from clusterq.app.widgets.picker import Picker
 from clusterq.app.widgets.screens import title
 from clusterq.base.errors import ClusterqError
@@ -36,7 +35,6 @@ from clusterq.runs.record import Run
 from clusterq.runs.tracking import just_submitted
 from clusterq.services.chains.handover import hand_over
 from clusterq.services.code import code_findings
-from clusterq.services.gpus import PartitionGpus
 from clusterq.services.planning import Checked
 
 _LAST_JOB = "last:"
@@ -117,17 +115,6 @@ class LaunchScreen(FormScreen):
             reword = FieldWords(start.form).finding
             notes = [note if note.rule == "import" else reword(note) for note in start.notes]
             self.app.push_screen(Notice(f"Loaded {start.origin}", findings_view(notes)))
-
-    def begin(self, row: PartitionGpus | None = None) -> None:
-        """Open the field for the model's name or the command, if that is still to be given."""
-        if row:
-            self.change(self.form.with_values(values_for(row)))
-        if self.form.missing:
-            self.remove_class("-flipped")
-            self.fields.move_to(self.fields.index_of(self.form.missing) or 0)
-            assert self.fields.current
-            self.edit(self.fields.current)
-            self.on_resize()
 
     async def begin_after(self, values: Values) -> None:
         """Make the plan wait for other jobs. A run's plan, or one that was just submitted, gives way to a new one."""
@@ -247,36 +234,26 @@ class LaunchScreen(FormScreen):
         self._untouched, self._submitted, self._rerun = form, form, None
         planner.snapshot = None
         told += await in_thread(partial(code_findings, run))
-        for finding in map(FieldWords(form).finding, told):
-            severity: SeverityLevel = "information" if finding.severity == "note" else "warning"
-            app.notify(f"{finding.message} {finding.fix}".strip(), severity=severity, timeout=10)
+        app.tell(map(FieldWords(form).finding, told))
         tracked = await in_thread(partial(just_submitted, run))
-        app.sources.job_feed.expect(run.group or tracked.job.id)
-        app.queue.hurry()
+        app.expect(run.group or tracked.job.id)
         if checked.sweep:
             await app.open_sweep(tracked)
         else:
             await app.open_job(tracked)
 
     async def _confirm(self, checked: Checked, rerun: Rerun | None) -> Literal["copy", "replace"] | None:
-        plan, ask = checked.draft.plan, self.app.push_screen_wait
+        plan = checked.draft.plan
         old_job = await in_thread(partial(rerun.second_copy, plan.resources.array or "")) if rerun else ""
         replaces = bool(rerun and rerun.replaces)
         if rerun and replaces:
-            fate = "It is cancelled once this one is accepted. " if old_job else ""
             which = "these tasks of job" if (plan.resources.array or "") != rerun.run.array else "job"
-            old_job = (
-                f"This replaces {which} {rerun.job_id}. {fate}Jobs that wait for it then wait for this one."
-            )
+            old_job = replacement_note(f"{which} {rerun.job_id}", is_queued=bool(old_job))
         findings = list(map(FieldWords(self.form).finding, checked.findings))
         view = submission_view(replace(checked, findings=findings), old_job, self.checks.planner.snapshot)
-        what = f"{counted(checked.sweep.size, 'run')} of {plan.name}" if checked.sweep else plan.name
-        if errors_in(checked.findings):
-            agreed = await ask(Override(f"{plan.name} did not pass its checks", view))
-        elif old_job and not replaces:
-            return await ask(CopyOrReplace(f"Submit {plan.name}?", view))
-        else:
-            agreed = await ask(Confirm(f"Submit {what}?", view))
-        if not agreed:
-            return None
-        return "replace" if replaces else "copy"
+        has_errors, name = bool(errors_in(checked.findings)), plan.name
+        if checked.sweep and not has_errors:
+            name = f"{counted(checked.sweep.size, 'run')} of {plan.name}"
+        return await ask_to_submit(
+            self.app, name, view, has_errors=has_errors, has_old_job=bool(old_job), replaces=replaces
+        )

@@ -180,9 +180,7 @@ class StagesScreen(MainScreen):
             self._rows.border_subtitle = title("")
         self._untouched = text
         jobs = await in_thread(lambda: [just_submitted(run) for run in runs.values()])
-        for tracked in jobs:
-            app.sources.job_feed.expect(tracked.job.id)
-        app.queue.hurry()
+        app.expect(*(tracked.job.id for tracked in jobs))
         await app.open_job(jobs[0], "chain")
 
     async def _confirm(self, chain: CheckedChain) -> bool:

@@ -28,8 +28,8 @@ class Confirm(Notice):
         self.answer(True)
 
 
-class _Alternatives(Dialog[Answer]):
-    """A question with a key for each way of going on."""
+class Alternatives(Dialog[Answer]):
+    """A question with a key for each way of going on. Escape answers None."""
 
     def __init__(self, heading: str, content: RenderableType) -> None:
         super().__init__(heading)
@@ -42,22 +42,12 @@ class _Alternatives(Dialog[Answer]):
         self.answer(choice)
 
 
-class CopyOrReplace(_Alternatives[Literal["copy", "replace"]]):
+class CopyOrReplace(Alternatives[Literal["copy", "replace"]]):
     """The question for a plan whose job is still in the queue."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y", "choose('copy')", "submit a second copy"),
         Binding("R", "choose('replace')", "replace the old job"),
-        Binding("escape,n,q", "close", "no"),
-    ]
-
-
-class SameOrMoreTime(_Alternatives[Literal["same", "more"]]):
-    """The question for runs that ran out of time."""
-
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("t", "choose('more')", "give them more time"),
-        Binding("y", "choose('same')", "keep the limit"),
         Binding("escape,n,q", "close", "no"),
     ]
 

@@ -12,7 +12,7 @@ from textual.widgets import Input
 from clusterq.app.widgets.choice import Choice
 from clusterq.app.widgets.row_list import RowList
 from clusterq.app.widgets.screens import Dialog
-from clusterq.app.widgets.table import Column
+from clusterq.app.widgets.table import GAP, Column
 from clusterq.app.widgets.text_pane import TextPane
 from clusterq.base.text import printable
 
@@ -33,9 +33,9 @@ class Picker(Dialog[str]):
         super().__init__(heading)
         self._choices, self._current, self._open_ended = choices, current, open_ended
         longest_label = max((cell_len(choice.label) for choice in choices), default=0)
-        width = min(longest_label, self.app.size.width * 5 // 9, 64)
+        self._label_cells = max(min(longest_label, self.app.size.width * 5 // 9, 64), 16)
         columns: list[Column[Choice]] = [
-            Column("", lambda choice: choice.label, max(width, 16)),
+            Column("", lambda choice: choice.label, self._label_cells),
             Column("", lambda choice: [(choice.summary, "dim")], 10, share=1),
         ]
         self.list = RowList(columns, lambda choice: choice.value, id="choices", headed=False)
@@ -70,7 +70,14 @@ class Picker(Dialog[str]):
 
     def on_row_list_moved(self) -> None:
         choice = self.list.current
-        self._about.show(Text(printable(choice.about or choice.summary) if choice else ""))
+        about = choice.about if choice else ""
+        if choice and not about and cell_len(choice.summary) > self._summary_cells:
+            about = choice.summary
+        self._about.show(Text(printable(about)))
+
+    @property
+    def _summary_cells(self) -> int:
+        return self.list.scrollable_content_region.width - self._label_cells - 2 * GAP
 
     def on_row_list_opened(self) -> None:
         self.action_choose()

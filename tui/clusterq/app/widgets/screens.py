@@ -18,7 +18,8 @@ from clusterq.base.text import printable
 
 Answer = TypeVar("Answer")
 
-_DIALOG_FRAME_LINES = 7
+# Its border, the padding above, and its keys with their margin.
+_DIALOG_FRAME_LINES = 5
 
 
 def title(text: str) -> Content:

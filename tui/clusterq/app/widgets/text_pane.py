@@ -56,9 +56,16 @@ class TextPane(LineView, can_focus=False):
 
     def _measure(self) -> None:
         if self._width:
-            self.set_line_count(len(self._strips(self._width)))
+            self.set_line_count(len(self._strips(self._width_to_measure())))
         elif self.is_mounted:
             self.refresh(layout=True)
+
+    def _width_to_measure(self) -> int:
+        """A scrollbar narrows the text, which may then need the scrollbar for that reason alone."""
+        can_go = self.show_vertical_scrollbar and self.styles.overflow_y == "auto"
+        if can_go and len(self._strips(self.size.width)) <= self.size.height:
+            return self.size.width
+        return self._width
 
     def on_resize(self) -> None:
         self._measure()

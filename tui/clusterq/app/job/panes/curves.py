@@ -86,7 +86,8 @@ def main_curves(metrics: Metrics, count: int, height: int) -> list[Box]:
     losses = [series for series in metrics.evaluations if "loss" in series.name.lower()]
     evaluation = losses[0] if losses and metrics.loss and losses[0] != metrics.loss else None
     for series in metrics.series.values():
-        if series != evaluation and len(series.points) > 1:
+        # A constant, such as a fixed learning rate, would take the room from the loss.
+        if series != evaluation and any(value != series.last for _, value in series.points):
             chosen.setdefault(series.name, series)
     boxes = []
     for series in list(chosen.values())[:count]:

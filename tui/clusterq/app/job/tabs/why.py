@@ -26,9 +26,23 @@ class WhyTab(TextTab):
     def __init__(self, job_screen: TabHost) -> None:
         super().__init__(job_screen)
         self._diagnosis: Diagnosis | None = None
+        self._alerts_seen: list[str] = []
         # Tasks that the list's filter hid stay out of the diagnosis, and so out of its remedy.
         chosen_ids = {task.job.id for task in job_screen.array}
         self._hidden_ids = {task.job.id for task in self._queued_tasks()} - chosen_ids
+
+    def on_mount(self) -> None:
+        self._alerts_seen = self._alert_keys()
+        self.app.polling.vitals.changed.subscribe(self, lambda _: self._follow_alerts())
+
+    def _alert_keys(self) -> list[str]:
+        return [alert.key for alert in self.app.polling.vitals.book.of(self.tracked).alerts]
+
+    def _follow_alerts(self) -> None:
+        """Else “no sign of trouble” would stay on the screen of a job that has since been found to hang."""
+        before, self._alerts_seen = self._alerts_seen, self._alert_keys()
+        if before != self._alerts_seen and self.is_in_front:
+            self.reload()
 
     def _queued_tasks(self) -> list[TrackedJob]:
         queue = self.app.queue.value
