@@ -40,7 +40,7 @@ async def test_a_training_job_shows_all_at_once_and_follows_its_log(tmp_path, si
 async def test_a_job_that_will_not_fit_its_limit_says_by_how_much(tmp_path):
     async with opened(training_job(tmp_path, time_limit=7200)) as user:
         await user.press("enter")
-        await user.sees("1h45m short", "will-time-out")
+        await user.sees("1h45m short", "will-time-out", "time is up at")
 
 
 @pytest.mark.parametrize("nodes", [1, 2, 5, 16, 64, 256])

@@ -3,7 +3,9 @@ import tomllib
 import pytest
 
 from clusterq.app.launch.fields import plan_fields
-from clusterq.app.launch.form import PlanForm, keep_unsent, preview, unsent_path
+from clusterq.app.launch.form import PlanForm
+from clusterq.app.launch.preview import preview
+from clusterq.app.launch.unsent import keep_unsent, unsent_path
 from clusterq.plan.profile import Profile
 from clusterq.plan.template_catalogue import read_template
 from clusterq.services.planning import Planner

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from clusterq.app.application import ClusterqApp
-from clusterq.app.launch.form import unsent_path
+from clusterq.app.launch.unsent import unsent_path
 from clusterq.plan.profile import user_profile_path
 from payload.tiny_models import make_model
 from support.app import NARROW, fill, go_to_field, submitted_job, using

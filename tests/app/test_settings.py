@@ -5,7 +5,8 @@ import re
 import pytest
 
 from clusterq.app.application import ClusterqApp
-from clusterq.app.keys import KEYS, clashes
+from clusterq.app.key_clashes import clashes
+from clusterq.app.keys import KEYS
 from clusterq.app.settings import Settings, load_settings, settings_path
 from clusterq.base.errors import BadInput
 from support.app import using

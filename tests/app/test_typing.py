@@ -13,7 +13,7 @@ import pytest
 from textual import events
 
 from clusterq.app.application import ClusterqApp
-from clusterq.app.launch.form import unsent_path
+from clusterq.app.launch.unsent import unsent_path
 from support.app import using
 from support.app_data import FixedSources
 from support.cluster import CLUSTERQ, slurm, wait_until

@@ -4,11 +4,7 @@ The footer lists them in this order, after those that suit the job, as far as it
 The keys of a job's tabs stand in the tabs' own table.
 """
 
-from collections.abc import Mapping
-from itertools import combinations
-
 from textual.binding import Binding, BindingType
-from textual.keys import format_key
 
 from clusterq.app.job.tabs import TABS
 from clusterq.app.key_spec import KeySpec
@@ -114,14 +110,6 @@ KEYS = {
     **_TAB_KEYS,
 }
 
-# The ids, or their beginnings, that lose their default key without a word. Every new id belongs here.
-_GIVE_WAY = tuple(
-    """
-    tab. stages. compare. diff. app.usage cluster.shell launch.again
-    job.after job.chain job.change job.shell jobs.columns jobs.compare jobs.rerun_failed
-    """.split()
-)
-
 
 def binding(key_id: str, action: str | None = None, *, show: bool = True) -> Binding:
     """Bind a key to the action that its id names, or to another. With `show` off, the footer leaves it out."""
@@ -132,7 +120,7 @@ def binding(key_id: str, action: str | None = None, *, show: bool = True) -> Bin
 
 def bindings(*groups: str) -> list[BindingType]:
     """Bind the keys whose ids begin with these words, except for those that show a job's tab."""
-    return [binding(key_id) for key_id in _ids_in(*groups) if key_id not in _TAB_KEYS]
+    return [binding(key_id) for key_id in ids_in(*groups) if key_id not in _TAB_KEYS]
 
 
 def tab_bindings(name: str) -> list[BindingType]:
@@ -140,60 +128,5 @@ def tab_bindings(name: str) -> list[BindingType]:
     return [binding(key_id) for key_id in TABS[name].own_keys]
 
 
-def _ids_in(*groups: str) -> list[str]:
+def ids_in(*groups: str) -> list[str]:
     return [key_id for key_id in KEYS if key_id.partition(".")[0] in groups]
-
-
-def _ids_on_job_screen() -> list[str]:
-    """Return the ids of the keys that work in every tab. Inside a tab, its own keys go before these."""
-    return _ids_in("app", "move", "sideways", "log", "job", "tab")
-
-
-def _keys_of(key_id: str, remapped: Mapping[str, str]) -> set[str]:
-    keys = remapped.get(key_id, KEYS[key_id].keys)
-    return {format_key(key) for key in keys.split(",")}
-
-
-def _ids_by_screen() -> list[list[str]]:
-    return [
-        _ids_in("app", "move", "sideways", "cluster"),
-        _ids_in("app", "move", "launch"),
-        _ids_in("app", "move", "stages"),
-        _ids_in("app", "move", "jobs", "job"),
-        _ids_in("app", "move", "sideways", "compare"),
-        [*_ids_in("app", "move", "sideways", "diff"), "compare.back"],
-        _ids_on_job_screen(),
-        *(list(tab.own_keys) for tab in TABS.values()),
-    ]
-
-
-def given_up(remapped: Mapping[str, str]) -> set[str]:
-    """Return the ids whose default key app.toml uses for something else on one of their screens.
-
-    The user's choice wins, so that adding a key never spoils anyone's settings.
-    """
-    without_key = set()
-    for ids in _ids_by_screen():
-        taken: set[str] = set()
-        for key_id in remapped.keys() & ids:
-            taken |= _keys_of(key_id, remapped)
-        for key_id in ids:
-            if key_id.startswith(_GIVE_WAY) and key_id not in remapped and _keys_of(key_id, {}) & taken:
-                without_key.add(key_id)
-    return without_key
-
-
-def clashes(remapped: Mapping[str, str]) -> list[str]:
-    """Return a sentence for each key that has come to mean two things on one screen."""
-    without_key = given_up(remapped)
-    sentences = {}
-    for ids in _ids_by_screen():
-        for first, second in combinations(ids, 2):
-            pair = {first, second}
-            if pair & without_key or not pair & remapped.keys():
-                continue
-            if shared := _keys_of(first, remapped) & _keys_of(second, remapped):
-                sentences[first, second] = (
-                    f"{min(shared)!r} is the key of both {first} and {second}; remap one in app.toml."
-                )
-    return list(sentences.values())

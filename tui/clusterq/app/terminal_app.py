@@ -12,7 +12,8 @@ from textual.binding import Binding
 from textual.notifications import SeverityLevel
 
 from clusterq.app import themes
-from clusterq.app.keys import KEYS, clashes, given_up
+from clusterq.app.key_clashes import clashes, given_up
+from clusterq.app.keys import KEYS
 from clusterq.app.settings import Settings, save_setting
 from clusterq.app.typeahead import TypeAhead
 from clusterq.base.errors import ClusterqError

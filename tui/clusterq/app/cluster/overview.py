@@ -7,7 +7,7 @@ from textual.geometry import clamp
 
 from clusterq.app.cluster.demand_views import next_free_cell, waiting_cell
 from clusterq.app.widgets.spans import Span
-from clusterq.app.widgets.table import Column
+from clusterq.app.widgets.table import WIDE, Column
 from clusterq.app.wording import brief_duration, dotted
 from clusterq.base.text import printable
 from clusterq.base.units import counted
@@ -15,6 +15,9 @@ from clusterq.services.gpu_demand import ClusterDemand
 from clusterq.services.gpus import GpuSummary, PartitionGpus
 from clusterq.slurm.gres import is_mig
 from clusterq.views.gpus import gpu_bar, limits_in_words, partition_label
+
+# The type, the count and the words, which matter more than a long bar.
+_CELLS_BESIDE_A_BAR = 100
 
 
 def partition_columns(
@@ -53,7 +56,7 @@ def partition_columns(
     ]
 
 
-def type_bars(summary: GpuSummary, demand: ClusterDemand | None, *, is_wide: bool) -> RenderableType:
+def type_bars(summary: GpuSummary, demand: ClusterDemand | None, width: int) -> RenderableType:
     if not summary.types:
         return Text("This cluster has no GPUs.", "dim")
     grid = Table.grid(padding=(0, 2), expand=True)
@@ -64,12 +67,12 @@ def type_bars(summary: GpuSummary, demand: ClusterDemand | None, *, is_wide: boo
         nodes = "MIG slices" if is_mig(name) else f"{counted(counts.whole_nodes_free, 'whole node')} free"
         note = Text(dotted(nodes, counts.withheld_in_words), "dim")
         of_type = demand.by_type.get(name) if demand else None
-        if of_type and of_type.in_line.jobs and is_wide:
+        if of_type and of_type.in_line.jobs and width >= WIDE:
             in_line = of_type.in_line
             note.append(f" · {counted(in_line.jobs, 'job')} in line for {in_line.amount:,}", "not dim yellow")
         grid.add_row(
             Text(printable(name), "bold"),
-            Text.assemble(*gpu_bar(counts, 60 if is_wide else 16)),
+            Text.assemble(*gpu_bar(counts, clamp(width - _CELLS_BESIDE_A_BAR, 16, 60))),
             Text(counts.free_of_total, "bold green" if counts.free else "bold"),
             note,
         )

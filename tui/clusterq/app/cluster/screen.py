@@ -13,8 +13,9 @@ from clusterq.app.cluster.node_map import NodeMap
 from clusterq.app.cluster.overview import partition_columns, type_bars
 from clusterq.app.keys import bindings
 from clusterq.app.widgets.row_list import RowList
-from clusterq.app.widgets.screens import TALL, WIDE, MainScreen, title
+from clusterq.app.widgets.screens import MainScreen, title
 from clusterq.app.widgets.span_pane import SpanPane
+from clusterq.app.widgets.table import TALL, WIDE
 from clusterq.app.widgets.text_pane import TextPane
 from clusterq.app.wording import error_view, node_state
 from clusterq.runs.tracking import TrackedJob
@@ -82,7 +83,7 @@ class ClusterScreen(MainScreen):
         summary, demand, now = self.app.cluster.value.gpus, self._demand, self.app.sources.now()
         if summary.cluster.nodes:
             self.types.border_title = title(f"GPUs: {summary.free:,} of {summary.total:,} free")
-            self.types.show(type_bars(summary, demand, is_wide=self.app.size.width >= WIDE))
+            self.types.show(type_bars(summary, demand, self.app.size.width))
         else:
             self.types.show(Text(HIDDEN))
         self.partitions.when_empty = "Slurm shows you no partitions."

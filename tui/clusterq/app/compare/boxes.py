@@ -7,7 +7,7 @@ from rich.console import Group
 from rich.text import Text
 
 from clusterq.app.compare.live import LiveComparison
-from clusterq.app.job.board import FRAME_COLUMNS, FRAME_LINES, Box, Row, shares
+from clusterq.app.widgets.boxes import FRAME_COLUMNS, FRAME_LINES, Box, Row, shares
 from clusterq.app.widgets.table import WIDE
 from clusterq.app.wording import dotted
 from clusterq.services.compare.comparison import ComparedRun, Comparison

@@ -17,8 +17,8 @@ from clusterq.app.compare.boxes import Scene, lay_out
 from clusterq.app.compare.diff import DiffScreen
 from clusterq.app.compare.live import LiveComparison
 from clusterq.app.compare.table import RunTable
-from clusterq.app.job.board import Board
 from clusterq.app.keys import bindings
+from clusterq.app.widgets.board import Board
 from clusterq.app.widgets.choice import Choice
 from clusterq.app.widgets.dialogs import Notice
 from clusterq.app.widgets.picker import Picker

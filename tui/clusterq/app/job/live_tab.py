@@ -3,8 +3,9 @@
 from textual.app import ComposeResult
 from textual.geometry import Size
 
-from clusterq.app.job.board import Board, Row
 from clusterq.app.job.tab import JobTab, TabHost
+from clusterq.app.widgets.board import Board
+from clusterq.app.widgets.boxes import Row
 from clusterq.slurm.jobs import current_user
 
 _PAINT_SECONDS = 0.25

@@ -5,6 +5,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 
 from clusterq.app import wording
+from clusterq.app.job.record_facts import job_facts, sweep_facts
 from clusterq.app.jobs.cells import JobCells
 from clusterq.app.jobs.rows import JobRow
 from clusterq.app.jobs.vitals_book import VitalsBook
@@ -59,7 +60,7 @@ class JobPanes(Vertical):
         tracked = book.shown_for(row)
         vitals = book.of(tracked)
         self.preview.border_subtitle = title(_in_full(row, book, now))
-        of_sweep = wording.sweep_facts(row, tracked) if row.group and row.tasks else []
+        of_sweep = sweep_facts(row, tracked) if row.group and row.tasks else []
         if (tracked, vitals, of_sweep) == (self._tracked, self._vitals, self._of_sweep):
             return
         if tracked != self._tracked:
@@ -68,7 +69,7 @@ class JobPanes(Vertical):
         facts: list[tuple[str, object]] = []
         for alert in vitals.alerts[:2]:
             facts.append(("Alert", Text(printable(alert.summary), "red" if alert.is_severe else "yellow")))
-        facts += [fact for fact in of_sweep or wording.job_facts(tracked, now) if fact[1]]
+        facts += [fact for fact in of_sweep or job_facts(tracked, now) if fact[1]]
         facts.sort(key=lambda fact: fact[0] in _LESSER_FACTS)
         self.details.border_title = title(f"Sweep {row.group}" if of_sweep else f"Job {tracked.job.id}")
         self.details.show(wording.facts(facts[: _PLOT_LINES + 1], one_line_each=True))

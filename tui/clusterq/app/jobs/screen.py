@@ -17,7 +17,8 @@ from clusterq.app.keys import binding, bindings
 from clusterq.app.settings import save_setting
 from clusterq.app.widgets.bars import FooterKeys
 from clusterq.app.widgets.row_list import RowList
-from clusterq.app.widgets.screens import TALL, title
+from clusterq.app.widgets.screens import title
+from clusterq.app.widgets.table import TALL
 from clusterq.runs.tracking import TrackedJob
 
 # The list's borders, and its scrollbar.

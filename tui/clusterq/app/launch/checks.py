@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from clusterq.app.background import in_thread
-from clusterq.app.launch.form import PlanForm, Preview, preview
+from clusterq.app.launch.form import PlanForm
+from clusterq.app.launch.preview import Preview, preview
 from clusterq.base.errors import ClusterqError
 from clusterq.base.findings import Finding, errors_in
 from clusterq.preflight.memory import MemoryEstimate

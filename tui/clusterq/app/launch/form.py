@@ -2,32 +2,24 @@
 
 import re
 from collections.abc import Container, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 from clusterq.app.launch.fields import USUAL, WORKLOAD, Field, plan_fields
-from clusterq.base.errors import ClusterqError
 from clusterq.base.files import write_atomically
-from clusterq.base.findings import Finding
-from clusterq.base.folders import state_dir
-from clusterq.plan.draft import Draft
 from clusterq.plan.merge import nest
 from clusterq.plan.model import WORKLOADS, Plan
 from clusterq.plan.secrets import hide_credentials, is_credential, lift_secrets, redact
 from clusterq.plan.storage import Values, to_toml
 from clusterq.plan.sweep.expansion import MAX_RUNNING, SWEEP
-from clusterq.preflight.memory import MemoryEstimate
 from clusterq.services.plan_of_run import COMMIT_KEYS
-from clusterq.services.planning import Checked, Planner
-from clusterq.slurm.cluster import Cluster
 
 _MODEL = "quantize.model"
 _GPUS, _SHAPE = "resources.gpus", ("resources.nodes", "resources.gpus_per_node")
 # What a workload cannot do without, what stands in for it in the preview, and what to tell the user.
-_NEEDS = {
+NEEDS = {
     "quantize": (_MODEL, "MODEL", "Name the model: a hub id or a folder."),
     "serve": ("serve.model", "MODEL", "Name the export: its folder, or a hub id."),
     "evaluate": ("evaluate.model", "MODEL", "Name the export: its folder, or a hub id."),
@@ -55,7 +47,7 @@ class PlanForm:
     @classmethod
     def of(cls, values: Values) -> Self:
         workload = next((name for name in WORKLOADS if values.get(name) not in (None, "", [])), "quantize")
-        texts = {key: _field(key).as_text(value) for key, value in _flattened(values)}
+        texts = {key: field_of(key).as_text(value) for key, value in flattened(values)}
         filled = {key: text for key, text in texts.items() if text}
         return cls(workload, filled, started_with=filled)
 
@@ -86,8 +78,8 @@ class PlanForm:
 
     def with_values(self, values: Values) -> Self:
         form = self
-        for key, value in _flattened(values):
-            form = form.with_text(key, "" if value == "" else _field(key).as_text(value))
+        for key, value in flattened(values):
+            form = form.with_text(key, "" if value == "" else field_of(key).as_text(value))
         return form
 
     def with_gpus_settled(self, key: str) -> Self:
@@ -98,7 +90,7 @@ class PlanForm:
 
     def fields(self, *, everything: bool = False, also: Container[str] = ()) -> list[Field]:
         """Return the fields to show: the usual ones, any that has been filled, and `also` these."""
-        unknown = [_field(key) for key in self.texts if key not in plan_fields()]
+        unknown = [field_of(key) for key in self.texts if key not in plan_fields()]
         shown = []
         for item in [*plan_fields().values(), *unknown]:
             is_wanted = everything or item.key in USUAL or item.key in also or self._says_something(item.key)
@@ -121,7 +113,7 @@ class PlanForm:
     @property
     def main_key(self) -> str:
         """The key that says what the job runs, such as its command or its model."""
-        return _NEEDS.get(self.workload, ("",))[0]
+        return NEEDS.get(self.workload, ("",))[0]
 
     @property
     def missing(self) -> str | None:
@@ -131,7 +123,7 @@ class PlanForm:
 
     def values(self) -> Values:
         """Return the plan's values, or raise BadInput for a text that cannot be parsed."""
-        given = {key: _field(key).parse(text) for key, text in self.texts.items() if self._applies(key)}
+        given = {key: field_of(key).parse(text) for key, text in self.texts.items() if self._applies(key)}
         if self.workload == "comm_test" and not any(key.startswith("comm_test.") for key in given):
             given["comm_test.device"] = "cuda"
         return nest(given)
@@ -165,77 +157,21 @@ def _hide_if_credential(assignment: re.Match[str]) -> str:
     return f"{name}=[hidden]" if is_credential(name, value) else assignment[0]
 
 
-def _field(key: str) -> Field:
+def field_of(key: str) -> Field:
     return plan_fields().get(key) or Field(key, key, "Unknown keys", help="No plan has this key. Clear it.")
 
 
-def _flattened(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if isinstance(value, dict) and f"{prefix}{name}" not in ("runtime.env", SWEEP):
-            yield from _flattened(value, f"{prefix}{name}.")
+            yield from flattened(value, f"{prefix}{name}.")
         elif value not in ("", []) or prefix or name not in WORKLOADS:
             yield f"{prefix}{name}", value
 
 
 def _with_numbers(values: Values) -> Values:
     def typed(key: str, value: Any) -> Any:
-        is_whole = _field(key).kind == "number" and re.fullmatch(r"\d{1,18}", value, re.ASCII)
+        is_whole = field_of(key).kind == "number" and re.fullmatch(r"\d{1,18}", value, re.ASCII)
         return int(value) if is_whole else value
 
-    return nest({key: typed(key, value) for key, value in _flattened(values)})
-
-
-@dataclass(frozen=True)
-class Preview:
-    """What the form comes to without asking Slurm or the hub."""
-
-    draft: Draft | None
-    findings: list[Finding]
-    wrong_key: str | None = None
-    memory: MemoryEstimate | None = None
-
-    def defaults(self, cluster: Cluster | None) -> dict[str, str]:
-        """Return what each field comes to when it is left empty."""
-        plan = self.draft.plan.model_dump(exclude_none=True) if self.draft else {}
-        if cluster and plan and (default := cluster.partitions_named(None)):
-            plan["resources"].setdefault("partition", default[0].name)
-        return {key: _field(key).as_text(value) for key, value in _flattened(plan) if value != []}
-
-
-def preview(form: PlanForm, planner: Planner, earlier: Checked | None = None) -> Preview:
-    """Check the form on this machine alone. What an `earlier` check learnt of the same model gives the memory."""
-    try:
-        if form.missing:
-            key, stand_in, request = _NEEDS[form.workload]
-            draft = planner.draft(form.with_text(key, stand_in).values())
-            return Preview(draft, [Finding("incomplete", "note", request)])
-        checked = planner.check_locally(form.values())
-        if checked.holds_credential:
-            return Preview(None, checked.findings, _field_named(checked.findings[0].message, form))
-        plan = checked.draft.plan
-        if earlier and earlier.needs and earlier.needs.applies_to(plan):
-            return Preview(checked.draft, checked.findings, memory=earlier.needs.estimate(plan))
-        return Preview(checked.draft, checked.findings)
-    except ClusterqError as error:
-        message = redact(error.cause).removeprefix("The plan: ")
-        finding = Finding("plan", "error", message, redact(error.fix))
-        return Preview(None, [finding], _field_named(error.cause, form))
-
-
-def _field_named(message: str, form: PlanForm) -> str | None:
-    return next((word for word in re.findall(r"[\w.-]*\w", message) if word in form.texts), None)
-
-
-def unsent_path() -> Path:
-    return state_dir() / "unsent-plan.toml"
-
-
-def keep_unsent(form: PlanForm) -> None:
-    """Store a form that is about to be replaced or closed. A field that cannot be stored is left out."""
-    for key in form.texts:
-        try:
-            _field(key).parse(form.texts[key])
-        except ClusterqError:
-            form = form.with_text(key, "")
-    with suppress(ClusterqError):
-        form.save(unsent_path())
+    return nest({key: typed(key, value) for key, value in flattened(values)})

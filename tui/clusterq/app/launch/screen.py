@@ -14,13 +14,14 @@ from clusterq.app.keys import bindings
 from clusterq.app.launch import starts
 from clusterq.app.launch.field_words import FieldWords
 from clusterq.app.launch.fields import WORKLOAD
-from clusterq.app.launch.form import PlanForm, keep_unsent
+from clusterq.app.launch.form import PlanForm
 from clusterq.app.launch.form_screen import FormScreen
 from clusterq.app.launch.path_completion import PathCompleter
 from clusterq.app.launch.plan_views import findings_view, submission_view
 from clusterq.app.launch.rerun import Rerun
 from clusterq.app.launch.saving import ask_where_to_save
 from clusterq.app.launch.starts import FormStart
+from clusterq.app.launch.unsent import SECONDS_TO_KEEP_A_PLAN, keep_unsent
 from clusterq.app.submitting import ask_to_submit, replacement_note
 from clusterq.app.widgets.dialogs import Notice
 from clusterq.app.widgets.picker import Picker
@@ -38,7 +39,6 @@ from clusterq.services.code import code_findings
 from clusterq.services.planning import Checked
 
 _LAST_JOB = "last:"
-_SECONDS_TO_KEEP_A_PLAN = 2
 _SECONDS_TO_FIND_THE_LAST_JOB = 1
 
 
@@ -82,7 +82,7 @@ class LaunchScreen(FormScreen):
 
     def on_unmount(self) -> None:
         if self.form != self._untouched:
-            wait([start_thread(partial(keep_unsent, self.form))], _SECONDS_TO_KEEP_A_PLAN)
+            wait([start_thread(partial(keep_unsent, self.form))], SECONDS_TO_KEEP_A_PLAN)
 
     def _take(self, start: FormStart) -> None:
         self.close_editor()

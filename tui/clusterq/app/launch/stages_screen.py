@@ -14,11 +14,12 @@ from textual.app import ComposeResult
 from clusterq.app.background import in_thread
 from clusterq.app.keys import bindings
 from clusterq.app.launch.field_words import FieldWords
-from clusterq.app.launch.form import TOKEN_GAP, PlanForm, unsent_path
+from clusterq.app.launch.form import TOKEN_GAP, PlanForm
 from clusterq.app.launch.plan_views import findings_view, size_in_words, submission_view
 from clusterq.app.launch.saving import ask_where_to_save
 from clusterq.app.launch.starts import FormStart
 from clusterq.app.launch.text_editor import TextEditor
+from clusterq.app.launch.unsent import SECONDS_TO_KEEP_A_PLAN, unsent_path
 from clusterq.app.widgets.dialogs import Confirm, Notice, Override
 from clusterq.app.widgets.highlight import script_view
 from clusterq.app.widgets.row_list import RowList
@@ -37,7 +38,6 @@ from clusterq.plan.storage import parse_values
 from clusterq.runs.tracking import just_submitted
 from clusterq.services.chains.stages import CheckedChain, CheckedStage, check_chain, submit_chain
 
-_SECONDS_TO_KEEP_A_PLAN = 2
 _VARIABLE = re.compile(r"""(\w+)["']?\s*=\s*(["'])(.+?)\2""")
 
 
@@ -91,7 +91,7 @@ class StagesScreen(MainScreen):
 
     def on_unmount(self) -> None:
         if self._text != self._untouched:
-            wait([start_thread(self._keep_unsent)], _SECONDS_TO_KEEP_A_PLAN)
+            wait([start_thread(self._keep_unsent)], SECONDS_TO_KEEP_A_PLAN)
 
     def _keep_unsent(self) -> None:
         with suppress(ClusterqError):

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from clusterq.app.launch.form import PlanForm, unsent_path
+from clusterq.app.launch.form import PlanForm
+from clusterq.app.launch.unsent import unsent_path
 from clusterq.app.widgets.choice import Choice
 from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.files import read_user_text

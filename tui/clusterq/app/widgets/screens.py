@@ -11,8 +11,7 @@ from textual.screen import ModalScreen, Screen
 
 from clusterq.app.base_app import BaseApp
 from clusterq.app.widgets.bars import FooterKeys, KeyBar, TopBar
-from clusterq.app.widgets.table import TALL as TALL
-from clusterq.app.widgets.table import WIDE as WIDE
+from clusterq.app.widgets.table import TALL, WIDE
 from clusterq.base.errors import ClusterqError
 from clusterq.base.text import printable
 

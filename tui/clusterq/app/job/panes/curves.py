@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rich.console import RenderableType
 from rich.text import Text
 
-from clusterq.app.job.board import FRAME_LINES, Box
+from clusterq.app.widgets.boxes import FRAME_LINES, Box
 from clusterq.app.widgets.spans import Span
 from clusterq.telemetry.metrics import Metrics, Series
 from clusterq.views.plot import Curve, Plot, Point, short_number, smoothed

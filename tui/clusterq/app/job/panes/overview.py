@@ -10,15 +10,16 @@ from dataclasses import dataclass, replace
 from rich.console import Group
 from rich.text import Text
 
-from clusterq.app.job.board import FRAME_COLUMNS, FRAME_LINES, Box, Row, fitted_row, height_of, lines
 from clusterq.app.job.live import Reading
 from clusterq.app.job.panes import timeline
 from clusterq.app.job.panes.curves import main_curves
 from clusterq.app.job.panes.phases import phases_view
 from clusterq.app.job.panes.tasks import tasks_box
-from clusterq.app.job.panes.use import cells_row, count_use_curves, use_rows
+from clusterq.app.job.panes.use_cells import cells_row
+from clusterq.app.job.panes.use_curves import count_use_curves, use_rows
 from clusterq.app.job.tabs import has_plan
-from clusterq.app.widgets.screens import WIDE
+from clusterq.app.widgets.boxes import FRAME_COLUMNS, FRAME_LINES, Box, Row, fitted_row, height_of, lines
+from clusterq.app.widgets.table import WIDE
 from clusterq.app.wording import brief_duration, dotted, facts
 from clusterq.runs.tracking import TrackedJob
 from clusterq.views.alerts import alerts_view

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from clusterq.app.job.board import FRAME_COLUMNS, Box, lines
 from clusterq.app.job.panes.cells import flowed
+from clusterq.app.widgets.boxes import FRAME_COLUMNS, Box, lines
 from clusterq.app.widgets.spans import Span
 from clusterq.app.wording import state_span
 from clusterq.runs.tracking import TrackedJob

@@ -1,6 +1,6 @@
 """How far a job is: its steps, and its time against the limit."""
 
-from clusterq.app.job.board import FRAME_COLUMNS, Box, lines
+from clusterq.app.widgets.boxes import FRAME_COLUMNS, Box, lines
 from clusterq.app.widgets.spans import Span, fit, width_of
 from clusterq.app.wording import brief_duration, dotted, moment
 from clusterq.slurm.jobs import Job
@@ -112,6 +112,9 @@ def _status(job: Job, metrics: Metrics, now: float, needed: float | None, is_goi
     # A garbled total can put the end beyond any calendar.
     has_end = needed and needed < 365 * 86400
     end = f"done at about {moment(now + (needed or 0), now)}" if has_end else ""
+    left = job.time_limit - elapsed_now(job, now) if job.time_limit else None
+    if needed and left is not None and needed > left:
+        end = f"time is up at {moment(now + left, now)}"
     return dotted(metrics.activity, _pace(metrics.progress), end)
 
 

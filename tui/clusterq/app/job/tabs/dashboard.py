@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from textual.app import ComposeResult
 
-from clusterq.app.job.board import Row
 from clusterq.app.job.live_tab import LiveTab
 from clusterq.app.job.log_tail import LogTail
 from clusterq.app.job.panes.overview import Overview
@@ -12,6 +11,7 @@ from clusterq.app.job.panes.timeline import elapsed_now
 from clusterq.app.job.tab import TabHost
 from clusterq.app.job.tabs import has_plan
 from clusterq.app.keys import tab_bindings
+from clusterq.app.widgets.boxes import Row
 from clusterq.runs.tracking import TrackedJob
 
 if TYPE_CHECKING:

@@ -5,9 +5,10 @@ from rich.table import Table
 from rich.text import Text
 
 from clusterq.app.job.panes import request
+from clusterq.app.job.record_facts import job_facts
 from clusterq.app.job.tab import TextTab
-from clusterq.app.widgets.screens import WIDE
-from clusterq.app.wording import facts, job_facts
+from clusterq.app.widgets.table import WIDE
+from clusterq.app.wording import facts
 from clusterq.runs.tracking import TrackedJob
 from clusterq.views.usage import job_view
 

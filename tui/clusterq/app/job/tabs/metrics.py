@@ -2,10 +2,10 @@
 
 from rich.text import Text
 
-from clusterq.app.job.board import Box, Row, fitted_row, shares
 from clusterq.app.job.live_tab import ChoosingTab
 from clusterq.app.job.panes.curves import CurveView, curve_box
 from clusterq.app.keys import bindings, tab_bindings
+from clusterq.app.widgets.boxes import Box, Row, fitted_row, shares
 from clusterq.app.wording import dotted
 from clusterq.telemetry.metrics import Metrics, Series
 from clusterq.views.plot import SMOOTHINGS

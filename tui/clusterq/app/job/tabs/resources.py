@@ -2,11 +2,11 @@
 
 from rich.text import Text
 
-from clusterq.app.job.board import FRAME_LINES, Box, Row, fitted_row, height_of
 from clusterq.app.job.live_tab import ChoosingTab
-from clusterq.app.job.panes.use import count_use_curves, use_rows
+from clusterq.app.job.panes.use_curves import count_use_curves, use_rows
 from clusterq.app.keys import bindings, tab_bindings
-from clusterq.app.widgets.screens import WIDE
+from clusterq.app.widgets.boxes import FRAME_LINES, Box, Row, fitted_row, height_of
+from clusterq.app.widgets.table import WIDE
 from clusterq.app.wording import dotted, moment
 from clusterq.telemetry.resources import NodeUse, Resources
 from clusterq.views.resources import gpus_view, nodes_view, ranks_view
