@@ -40,11 +40,11 @@ async def test_keys_and_clicks_change_tabs_and_escape_goes_back_the_same_way(tmp
         assert "needle" in user.screen_text
         assert "Report" not in user.screen_text
         await user.press("i")
-        await user.sees("16 GPUs in gpu")
+        await user.sees("16 GPUs in partition gpu")
         await user.press("escape")
         await user.sees("1h30m of 1d", "hay")
         await user.pilot.click("TabStrip", offset=(user.screen_text.splitlines()[2].index("Details"), 0))
-        await user.sees("16 GPUs in gpu")
+        await user.sees("16 GPUs in partition gpu")
         await user.press("y")
         assert user.app.clipboard == "107"
         await user.press("slash", *"needle", "enter")
@@ -69,7 +69,7 @@ async def test_remapped_keys_reach_the_tabs_and_go_before_a_tabs_default_key():
     keys = {"job.details": "x", "job.cancel": "l", "app.cluster": "b", "why.remedy": "r"}
     async with using(ClusterqApp(FixedSources(), Settings(keys=keys)), NARROW) as user:
         await user.press("x")
-        await user.sees("x Details", "16 GPUs in gpu")
+        await user.sees("x Details", "16 GPUs in partition gpu")
         assert "b Script" not in user.screen_text
         await user.press("l")
         await user.sees("Cancel job 107?")

@@ -81,7 +81,7 @@ def test_a_node(picture):
 
 
 def test_a_jobs_details(picture):
-    picture(NARROW, ("i",), "16 GPUs in gpu")
+    picture(NARROW, ("i",), "16 GPUs in partition gpu")
 
 
 @pytest.mark.parametrize("size", [WIDE, NARROW], ids=["wide", "narrow"])

@@ -46,7 +46,10 @@ def job_facts(tracked: TrackedJob, now: float) -> list[tuple[str, object]]:
         ("Name", job.name),
         ("Sweep", run and run.group and f"{params_in_words(run.params)}, of {run.group}"),
         ("State", Text.assemble(state_span(job), "  ", why)),
-        ("Size", f"{counted(job.nodes, 'node')}, {counted(job.gpus, 'GPU')} in {job.partition or '?'}"),
+        (
+            "Size",
+            f"{counted(job.nodes, 'node')}, {counted(job.gpus, 'GPU')} in partition {job.partition or '?'}",
+        ),
         ("Time", format_duration(job.elapsed) + limit),
         ("When", _timeline(job, now)),
         ("User", _owner(job)),

@@ -67,6 +67,10 @@ class JobCells:
     def state(self, row: JobRow, width: int) -> Cell:
         return [wording.state_span(row.tracked.job)]
 
+    def gpus(self, row: JobRow, width: int) -> Cell:
+        in_use = sum(task.tracked.job.gpus for task in row.tasks if task.tracked.job.state == "RUNNING")
+        return str(in_use or row.tracked.job.gpus or "")
+
     def progress(self, row: JobRow, width: int) -> Cell:
         job, vitals, left = row.tracked.job, self.vitals.of(row.tracked), ""
         if row.tasks:

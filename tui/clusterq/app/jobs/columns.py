@@ -33,7 +33,7 @@ COLUMNS = {
     "account": ColumnSpec("ACCOUNT", "Its account", _field("account")),
     "qos": ColumnSpec("QOS", "Its QOS", _field("qos")),
     "nodes": ColumnSpec("NODES", "How many nodes", _field("nodes"), right=True),
-    "gpus": ColumnSpec("GPUS", "How many GPUs", _field("gpus"), right=True),
+    "gpus": ColumnSpec("GPUS", "How many GPUs; of a folded row, those in use", JobCells.gpus, right=True),
     "progress": ColumnSpec("PROGRESS", "Steps or tasks done, and the time left", JobCells.progress),
     "loss": ColumnSpec("LOSS", "The loss over the whole run, and its last value", JobCells.loss),
     "gpu_use": ColumnSpec("GPU USE", "The mean use of its GPUs", JobCells.gpu_use),
@@ -49,7 +49,7 @@ _ONLY_IF_CHOSEN = ("account", "qos", "limit")
 _STEPS = (
     ("name", 11), ("state", 10), ("where", 14), ("user", 8), ("time", 6), ("progress", 4), ("loss", 5),
     ("gpu_use", 4), ("gpus", 4), ("state", 11), ("progress", 10), ("where", 17), ("loss", 13), ("time", 18),
-    ("partition", 9), ("name", 14), ("progress", 19), ("gpu_use", 10), ("loss", 17), ("where", 21),
+    ("partition", 9), ("name", 14), ("where", 22), ("progress", 19), ("gpu_use", 10), ("loss", 17),
     ("state", 15), ("nodes", 5), ("submitted", 12), ("account", 10), ("qos", 8), ("limit", 6),
 )  # fmt: skip
 

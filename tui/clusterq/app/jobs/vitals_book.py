@@ -51,6 +51,9 @@ class VitalsBook:
             troubled, key=lambda pair: (not pair[1].is_severe, pair[0].job.has_ended, pair[1].order)
         )
 
+    def has_alert(self, tracked: TrackedJob) -> bool:
+        return job_key(tracked) in self._worst_alerts
+
     def trouble_of(self, tracked: TrackedJob) -> str:
         """Return why a job did no useful work, such as `stuck, timeout`, or nothing if it did."""
         alert, job = self._worst_alerts.get(job_key(tracked)), tracked.job

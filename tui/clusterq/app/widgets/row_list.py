@@ -1,5 +1,6 @@
 """A table that draws only the rows in sight, so that ten thousand cost no more than ten."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Generic, TypeVar
 
@@ -141,9 +142,9 @@ class RowList(LineView, Generic[Item], can_focus=True):
             titles = joined([[(column.title, column.title_style)] for column, _ in layout], layout)
             return strip_of(fit(titles, width), self.get_component_rich_style("row-list--heading"))
         if index >= len(self.rows):
-            return strip_of(
-                fit([(f" {self.when_empty}" if index == 0 else "", "dim")], width), self.base_style
-            )
+            note = [] if self.rows else textwrap.wrap(self.when_empty, max(width - 2, 1))
+            words = note[index] if index < len(note) else ""
+            return strip_of(fit([(f" {words}", "dim")], width), self.base_style)
         if index not in self._drawn:
             spans, style = self.spans_of(self.rows[index]), self.base_style
             if index == self.cursor:

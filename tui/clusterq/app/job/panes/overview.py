@@ -4,7 +4,7 @@ Words come first and take the lines that they need. The cells may take a part of
 log share the rest, and a short log leaves its share to the curves.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 
 from rich.console import Group
@@ -36,6 +36,8 @@ _ROOMY = 28
 class Overview:
     tracked: TrackedJob
     tasks: Sequence[TrackedJob]
+    # The ids of the tasks that have an alert.
+    alerted_ids: Set[str]
     reading: Reading
     now: float
     # The time used, in seconds.
@@ -52,7 +54,7 @@ class Overview:
             keys = (
                 f"{self.key_for('dashboard.previous_task')} and {self.key_for('dashboard.next_task')} choose"
             )
-            rows.append(self._fitted(tasks_box(self.tasks, self.tracked, keys, self.width)))
+            rows.append(self._fitted(tasks_box(self.tasks, self.tracked, self.alerted_ids, keys, self.width)))
         cells: list[Row] = []
         if job.state == "PENDING":
             rows += self._waiting()
@@ -64,6 +66,10 @@ class Overview:
             rows += self._verdicts(self._room(rows))
             cells = self._cells(self._room(rows))
         metrics, use = self._curves(self.height - height_of(rows + cells))
+        if not metrics and any(alert.kind.startswith("loss-") for alert in self.reading.alerts):
+            # Where there is room for only one, the curve tells more of a bad loss than the cells do.
+            metrics, use = self._curves(self.height - height_of(rows))
+            cells = [] if metrics else cells
         return rows + metrics + cells + use
 
     def _room(self, rows: list[Row]) -> int:
@@ -80,16 +86,22 @@ class Overview:
 
             # The bar above has the start, and the headline has Slurm's own word.
             view = diagnosis_view(replace(found, evidence=(), start=None))
-            if found.will_start:
+            offer = "looks for a way to start sooner"
+            if found.will_start and job.reason == "Dependency":
+                view, offer = Text(found.summary), "names that job"
+            elif found.will_start:
                 view = Group(Text(found.summary), *map(Text, found.notes), Text(found.fix, "dim"))
-            note = [(f"{self.key_for('job.why')} looks for a way to start sooner", "dim")]
+            note = [(f"{self.key_for('job.why')} {offer}", "dim")]
             rows.append(self._fitted(Box("Why it waits", view, note=note, colour="yellow")))
         return rows
 
     def _standing(self, room: int) -> list[Row]:
         """Return the job's priority, beside or above the share and the limits."""
-        report = self.reading.queue
+        report, job = self.reading.queue, self.tracked.job
         if not report or not report.places or room <= FRAME_LINES:
+            return []
+        # These decide nothing while the job is not in line, and a short screen has better use for the room.
+        if self.height < _ROOMY and (job.is_held or job.reason.startswith("Dependency")):
             return []
         from clusterq.views.usage import limits_view, priority_view, shares_view
 

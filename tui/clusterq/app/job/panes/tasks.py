@@ -1,7 +1,7 @@
 """An array's tasks, a mark for each."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from clusterq.app.job.panes.cells import flowed
 from clusterq.app.widgets.boxes import FRAME_COLUMNS, Box, lines
@@ -14,7 +14,9 @@ _MAX_LINES = 3
 _LONGEST_LABEL = 12
 
 
-def tasks_box(tasks: Sequence[TrackedJob], shown: TrackedJob, keys: str, width: int) -> Box:
+def tasks_box(
+    tasks: Sequence[TrackedJob], shown: TrackedJob, alerted_ids: Set[str], keys: str, width: int
+) -> Box:
     """Return the tasks around the one that the screen shows, with a count of each state in the border."""
     inside = width - FRAME_COLUMNS
     counts: Counter[Span] = Counter()
@@ -22,6 +24,8 @@ def tasks_box(tasks: Sequence[TrackedJob], shown: TrackedJob, keys: str, width: 
     for index, task in enumerate(tasks):
         words, style = state_span(task.job)
         counts[words, style] += task_count(task.job.id)
+        if task.job.id in alerted_ids:
+            words, style = "▲", "red"
         if task.job.id == shown.job.id:
             position, style = index, f"{style} bold reverse"
         label = task.job.task if len(task.job.task) <= _LONGEST_LABEL else f"{task.job.task[:8]}…"

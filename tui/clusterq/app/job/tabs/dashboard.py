@@ -46,8 +46,10 @@ class DashboardTab(LiveTab):
         app, live = self.app, self.live
         now, tracked = app.sources.now(), live.tracked
         used = elapsed_now(tracked.job, now)
+        tasks, book = self._tasks(), app.polling.vitals.book
+        alerted_ids = {task.job.id for task in tasks if book.has_alert(task)}
         return Overview(
-            tracked, self._tasks(), live.reading, now, used, self.can_sample, app.key_for, width, height
+            tracked, tasks, alerted_ids, live.reading, now, used, self.can_sample, app.key_for, width, height
         ).rows()
 
     def reload(self) -> None:
