@@ -93,5 +93,5 @@ def test_stored_settings_open():
 
 def test_the_manual_lists_every_key():
     assert set(
-        re.findall(r"^\| `(\w+\.\w+)` \|", (REPOSITORY / "docs/app.md").read_text(), re.MULTILINE)
+        re.findall(r"^\| `(\w+\.\w+)` \|", (REPOSITORY / "docs/keys.md").read_text(), re.MULTILINE)
     ) == set(KEYS)

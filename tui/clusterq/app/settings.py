@@ -90,7 +90,7 @@ def _keys(tables: dict[str, object], path: Path) -> dict[str, str]:
         if name not in KEYS:
             raise BadInput(
                 f"{path} remaps {name}, which is no key's id.",
-                f"{did_you_mean(name, KEYS)}docs/app.md lists them.",
+                f"{did_you_mean(name, KEYS)}docs/keys.md lists them.",
             )
         if not isinstance(value, str) or not all(map(_is_key, value.split(","))):
             raise BadInput(f"{path} gives {name} no key: {value!r}.", 'Write it as "x" or "x,ctrl+x,f2".')
