@@ -126,6 +126,14 @@ def conda_program() -> list[str] | None:
     return None
 
 
+def conda_environments() -> list[Path]:
+    """Return the folders of those that conda has registered for the user."""
+    with suppress(OSError):
+        listing = (Path.home() / ".conda/environments.txt").read_text(errors="replace")
+        return [Path(line) for line in listing.splitlines() if os.path.isdir(line)]
+    return []
+
+
 def prefix_of(runtime: Runtime) -> Path | None:
     """Return the folder of the environment that a plan runs in, if the plan tells it."""
     if runtime.image:

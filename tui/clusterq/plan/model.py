@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from clusterq.base.units import parse_duration
+from clusterq.base.units import counted, parse_duration, parse_memory_mib
 from clusterq.plan.launchers import DEFAULT_LAUNCHER, LAUNCHERS
 from clusterq.plan.launchers.base import Launcher, join_option_values
 from clusterq.plan.metric_patterns import check_metric_pattern
@@ -67,6 +67,20 @@ class Resources(Section):
     output: Line | None = None
     error: Line | None = None
     directives: list[CommandOption] = []
+
+    @property
+    def total_gpus(self) -> int:
+        return self.nodes * (self.gpus_per_node or 0)
+
+    @property
+    def mem_mib(self) -> int:
+        """Return the memory on each node. Zero is all of it, or the site's default."""
+        return parse_memory_mib(self.mem or "0") or 0
+
+    @property
+    def shape_in_words(self) -> str:
+        gpu = f"{self.gpu_type} GPU" if self.gpu_type else "GPU"
+        return f"{counted(self.nodes, 'node')} x {counted(self.gpus_per_node or 0, gpu)}"
 
     @property
     def gpu_directives(self) -> list[str]:

@@ -12,8 +12,9 @@ _SHELL_KEYS = ("body", "runtime.setup")
 LOG_KEYS = ("resources.output", "resources.error")
 _PROSE_KEYS = ("description", "launch.metric_patterns")
 _SHELL = re.compile(r"(ba|da|z|k)?sh")
-_OTHER_INTERPRETER = re.compile(r"python[\d.]*|perl|ruby|node|Rscript|julia")
-_CODE_OPTION = re.compile(r"-[a-zA-Z]*[ce]")
+_OTHER_INTERPRETER = re.compile(r"python[\d.]*|perl|ruby|node|Rscript|julia|t?csh|fish")
+# To a shell, -e is another option.
+_CODE_OPTIONS = {"shell": re.compile(r"-[a-zA-Z]*c"), "code": re.compile(r"-[a-zA-Z]*[ce]")}
 _READS_BRACES = ("awk", "gawk", "jq", "sed")
 
 KeyPath = tuple[str | int, ...]
@@ -96,7 +97,7 @@ def readers_of(command: list[str]) -> Iterator[Reader]:
             language = "code"
         elif name in _READS_BRACES:
             language, next_is_code = "code", True
-        elif language and _CODE_OPTION.fullmatch(word) and (language == "code" or word.endswith("c")):
+        elif language and _CODE_OPTIONS[language].fullmatch(word):
             next_is_code = True
         elif (not word.startswith("-") and ("." in word or "/" in word)) or word == "-m":
             # From the module or file on, -c is the program's own option.

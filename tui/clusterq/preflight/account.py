@@ -1,10 +1,11 @@
 """The request against the user's accounts and QOS. Slurm queues a job over these limits, and never starts it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from clusterq.base.errors import did_you_mean
 from clusterq.base.findings import Finding
-from clusterq.base.units import counted, format_duration, parse_memory_mib
+from clusterq.base.units import counted, format_duration
 from clusterq.plan.model import Plan, Resources
 from clusterq.preflight.limits import requested_seconds
 from clusterq.slurm.accounting import AccountLimits
@@ -12,6 +13,12 @@ from clusterq.slurm.cluster import Cluster, Partition
 
 _NAMES = {"seconds": "seconds", "node": "nodes", "gres/gpu": "gpus", "cpu": "cpus", "mem": "memory"}
 _NOUNS = {"nodes": "node", "gpus": "GPU", "cpus": "CPU"}
+
+
+class Limit(NamedTuple):
+    # The QOS or account that sets it.
+    owner: str
+    amount: int
 
 
 def check_accounts(plan: Plan, cluster: Cluster, account_limits: AccountLimits | None) -> list[Finding]:
@@ -53,9 +60,9 @@ def check_account(plan: Plan, partition: Partition, account_limits: AccountLimit
     asked = {
         "seconds": requested_seconds(resources) or 0,
         "nodes": resources.nodes,
-        "gpus": resources.nodes * (resources.gpus_per_node or 0),
+        "gpus": resources.total_gpus,
         "cpus": resources.nodes * plan.cpus_per_node,
-        "memory": resources.nodes * (parse_memory_mib(resources.mem or "0") or 0),
+        "memory": resources.nodes * resources.mem_mib,
     }
     for what, (owner, limit) in binding_limits(resources, partition, account_limits).items():
         if asked[what] > limit:
@@ -63,17 +70,17 @@ def check_account(plan: Plan, partition: Partition, account_limits: AccountLimit
             yield Finding("qos-limit", "error", message, "Ask for less, or choose another QOS with -q.")
 
 
-def within_limits(plan: Plan, limits: dict[str, tuple[str, int]]) -> dict[str, object]:
+def within_limits(plan: Plan, limits: dict[str, Limit]) -> dict[str, object]:
     """Return dotted keys with lower values, for the time, CPUs and memory that are over these limits."""
     resources, nodes = plan.resources, plan.resources.nodes
-    amounts = {what: limit for what, (_owner, limit) in limits.items()}
+    amounts = {what: limit.amount for what, limit in limits.items()}
     seconds, cpus, memory = amounts.get("seconds", 0), amounts.get("cpus", 0), amounts.get("memory", 0)
     lower: dict[str, object] = {}
     if 0 < seconds < (requested_seconds(resources) or 0):
         lower["resources.time"] = format_duration(seconds)
     if 0 < cpus < nodes * plan.cpus_per_node:
         lower["resources.cpus_per_task"] = max(cpus // (nodes * plan.tasks_per_node), 1)
-    if 0 < memory < nodes * (parse_memory_mib(resources.mem or "0") or 0):
+    if 0 < memory < nodes * resources.mem_mib:
         lower["resources.mem"] = f"{max(memory // nodes, 1)}M"
     return lower
 
@@ -87,7 +94,7 @@ def in_words(what: str, amount: int) -> str:
 
 def binding_limits(
     resources: Resources, partition: Partition, account_limits: AccountLimits
-) -> dict[str, tuple[str, int]]:
+) -> dict[str, Limit]:
     """Return, for seconds, nodes, gpus, cpus and memory, who allows this job the least, and how much."""
     association = account_limits.association(resources.account, partition.name)
     if not association:
@@ -99,18 +106,18 @@ def binding_limits(
             order.append((f"QOS {name}", account_limits.qos[name].limits))
     order.append((f"account {association.account}", association.limits))
     # In Slurm's order, the first that sets a limit decides.
-    deciding: dict[tuple[str, str], tuple[str, int]] = {}
+    deciding: dict[tuple[str, str], Limit] = {}
     for owner, limits in reversed(order):
         for key, limit in limits.items():
-            deciding[key] = owner, limit
+            deciding[key] = Limit(owner, limit)
     known = dict(_NAMES)
     if resources.gpu_request != "constraint":
         known[f"gres/gpu:{resources.gpu_type}"] = "gpus"
     # Several limits may bear on one thing, such as the GPUs of a job and of each node. The lowest binds.
-    binding: dict[str, tuple[str, int]] = {}
+    binding: dict[str, Limit] = {}
     for (scope, name), (owner, limit) in deciding.items():
         what = known.get(name)
         total = limit * resources.nodes if scope == "node" else limit
-        if what and (what not in binding or total < binding[what][1]):
-            binding[what] = owner, total
+        if what and (what not in binding or total < binding[what].amount):
+            binding[what] = Limit(owner, total)
     return binding

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from clusterq.base.errors import BadInput, did_you_mean
-from clusterq.plan.environments import conda_program
+from clusterq.plan.environments import conda_environments, conda_program
 
 _SECONDS = 20
 _IS_ABSENT = re.compile(r"EnvironmentNameNotFound|Could not find conda environment|prefix does not exist")
@@ -38,18 +38,10 @@ def find_conda_prefix(name: str) -> Path | None:
     except (OSError, subprocess.TimeoutExpired):
         return None
     if answer.returncode and _IS_ABSENT.search(answer.stderr):
-        tool = Path(program[0]).name
+        tool, known = Path(program[0]).name, [folder.name for folder in conda_environments()]
         raise BadInput(
             f"There is no conda environment named {name}.",
-            f"{did_you_mean(name, _registered_names())}`{tool} env list` shows yours; a path works too.",
+            f"{did_you_mean(name, known)}`{tool} env list` shows yours; a path works too.",
         )
     exported = re.search(r"^export CONDA_PREFIX=(.+)$", answer.stdout, re.MULTILINE)
     return Path(shlex.split(exported[1])[0]) if exported else None
-
-
-def _registered_names() -> list[str]:
-    try:
-        listing = Path("~/.conda/environments.txt").expanduser().read_text(errors="replace")
-    except OSError:
-        return []
-    return [Path(line).name for line in listing.splitlines() if os.path.isdir(line)]

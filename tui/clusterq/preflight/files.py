@@ -9,7 +9,7 @@ import psutil
 from clusterq.base.findings import Finding
 from clusterq.plan.draft import Draft
 from clusterq.plan.model import Plan
-from clusterq.plan.paths import absolute_log, is_local
+from clusterq.plan.paths import absolute_log, is_local, local_inputs
 from clusterq.slurm.jobs import current_user
 from clusterq.slurm.log_pattern import log_folder
 
@@ -28,6 +28,14 @@ def check_inputs(draft: Draft) -> Iterator[Finding]:
             "ModelOpt checkout": runtime.modelopt_source,
         }
     )
+
+
+def check_workload_inputs(draft: Draft) -> Iterator[Finding]:
+    """Check the paths that a bundled workload reads, less those that an earlier job may yet write."""
+    assert draft.plan.bundled
+    for rule, path in local_inputs(draft.plan.bundled):
+        if not draft.awaits(path):
+            yield from check_readable({rule.missing_as or rule.role: path})
 
 
 def check_readable(inputs: Mapping[str, str | None]) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from clusterq.base.errors import did_you_mean
 from clusterq.base.findings import Finding, Severity, errors_in
-from clusterq.base.units import counted, format_duration, parse_duration, parse_memory_mib
+from clusterq.base.units import counted, format_duration, parse_duration
 from clusterq.plan.model import Plan, Resources
 from clusterq.plan.placement import gpus_for, has_features, suitable_nodes
 from clusterq.slurm.cluster import Availability, Cluster, Node, Partition, gpu_types_of
@@ -87,7 +87,7 @@ def _check_nodes(plan: Plan, partition: Partition, cluster: Cluster) -> Iterator
         yield _why_no_node(resources, partition, cluster)
         return
     tasks = plan.cpus_per_node // (resources.cpus_per_task or 1)
-    cpus, memory = plan.cpus_per_node, parse_memory_mib(resources.mem or "0") or 0
+    cpus, memory = plan.cpus_per_node, resources.mem_mib
     most_cpus = min(max(node.cpus for node in nodes), partition.max_cpus_per_node or cpus)
     memory_limits = [max(node.memory_mib for node in nodes), partition.max_memory_per_node_mib]
     most_memory = min(filter(None, memory_limits), default=0)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from clusterq.base.findings import errors_in
 from clusterq.plan.draft import Draft
+from clusterq.plan.gpu_total import widths_of
 from clusterq.plan.merge import stack
 from clusterq.plan.model import Plan
 from clusterq.plan.placement import gpus_for, has_features
@@ -165,10 +166,10 @@ class ShapeSearch:
     def _layouts_of(self, total: int, draft: Draft, node_size: int) -> list[tuple[int, int]]:
         """Return up to three layouts of so many GPUs, the fewest nodes first."""
         if self.total_gpus:
-            widths = [width for width in range(node_size, 0, -1) if total % width == 0]
+            widths = widths_of(total, node_size)
         else:
             # Whole nodes, halves and quarters: the pieces that a scheduler tends to have free.
-            pieces = [width for width in range(node_size, 0, -1) if node_size % width == 0]
+            pieces = widths_of(node_size, node_size)
             large_enough = [width for width in pieces if width >= total]
             too_small = [width for width in pieces if width < total]
             widths = large_enough[-1:] + too_small

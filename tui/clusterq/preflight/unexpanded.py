@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
 from clusterq.base.findings import Finding
 from clusterq.plan.model import Plan
 from clusterq.plan.storage import plan_values
-from clusterq.plan.texts import texts_in
+from clusterq.plan.texts import readers_of, texts_in
 
 _REFERENCE = re.compile(r"(?<![\\$])\$(?:\{([A-Za-z_]\w*)(?::-[^}]*)?}|([A-Za-z_]\w*))", re.ASCII)
 # Judging one reads the whole text, and a text with more is data.
@@ -21,8 +21,6 @@ OF_THE_JOB = re.compile(
 _OF_THE_LINKER = ("ORIGIN", "LIB", "PLATFORM")
 # These keys hold shell or prose, or are read on their own.
 _NOT_READ = ("body", "runtime.setup", "name", "description", "command")
-_INTERPRETER = re.compile(r"(ba|da|z|k|tc|c)?sh|fish|python[\d.]*|perl|ruby|node|Rscript|julia")
-_CODE_OPTION = re.compile(r"-[a-zA-Z]*[ceE]")
 # These give `$` a meaning of their own, or hand their arguments to a shell.
 _READS_DOLLARS = ("awk", "gawk", "jq", "sed", "make", "ssh", "parallel", "watch", "envsubst")
 
@@ -44,24 +42,13 @@ def check_variables(plan: Plan, literal: Collection[str] = ()) -> Iterator[Findi
                 yield Finding("unexpanded-variable", "error", message, _fix(key, match))
 
 
-def _plain_words(command: Sequence[str]) -> Iterator[str]:
+def _plain_words(command: list[str]) -> Iterator[str]:
     """Yield the words that are not code for an interpreter."""
-    in_options = is_code = False
-    for word in command:
-        name = Path(word).name
-        if name in _READS_DOLLARS:
+    for word, reader in zip(command, readers_of(command), strict=True):
+        if Path(word).name in _READS_DOLLARS:
             return
-        if is_code and not word.startswith("-"):
-            in_options = is_code = False
-            continue
-        yield word
-        if _INTERPRETER.fullmatch(name):
-            in_options = True
-        elif in_options and _CODE_OPTION.fullmatch(word):
-            is_code = True
-        elif word == "-m" or "." in word or "/" in word:
-            # From the module or file on, -c is the program's own option.
-            in_options = False
+        if reader == "plain":
+            yield word
 
 
 def _was_meant(match: re.Match[str], plan: Plan) -> bool:

@@ -74,7 +74,7 @@ class Competition:
         each = Counter({"node": 1, "cpu": plan.cpus_per_node, "gres/gpu": resources.gpus_per_node or 0})
         if resources.gpu_request == "none":
             each["gres/gpu"] = 0
-        each["mem"] = parse_memory_mib(resources.mem or "0") or 0
+        each["mem"] = resources.mem_mib
         if nodes and resources.mem == "0":
             each["mem"] = min(node.memory_mib for node in nodes)
         if nodes and _takes_whole_nodes(resources, partition):
@@ -246,4 +246,4 @@ def _memory_mib(plan: Plan) -> int:
         name, _, size = directive.partition("=")
         if name in counts:
             return counts[name] * (parse_memory_mib(size) or 0)
-    return parse_memory_mib(plan.resources.mem or "0") or 0
+    return plan.resources.mem_mib

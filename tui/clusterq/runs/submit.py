@@ -85,7 +85,7 @@ def fill_run_folder(
         stderr=stderr,
         partition=resources.partition or "",
         nodes=resources.nodes,
-        gpus=resources.nodes * (resources.gpus_per_node or 0),
+        gpus=resources.total_gpus,
         array=resources.array or "",
         defaulted=draft.defaulted,
         estimated_memory_bytes=estimated_memory_bytes,

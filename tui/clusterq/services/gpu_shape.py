@@ -39,7 +39,7 @@ def in_best_shape(
     if not draft.gpus_to_place or (errors_in(checked.findings) and not cluster):
         return checked
     if not cluster or not shows_gpus(resources, cluster):
-        message = f"The size of the nodes is not known, so it takes {_in_words(resources)}."
+        message = f"The size of the nodes is not known, so it takes {resources.shape_in_words}."
         return _with(checked, Finding(RULE, "warning", message, "Give --gpus-per-node if that is wrong."))
 
     best = _best_shape(values, checked, cluster, find_shapes)
@@ -56,7 +56,7 @@ def in_best_shape(
     # What the user did not name is chosen anew by a resubmit with another number.
     checked = replace(checked, draft=replace(checked.draft, defaulted=[*checked.draft.defaulted, *chosen]))
 
-    message = f"It takes {_in_words(checked.draft.plan.resources)} in partition {best.partition}"
+    message = f"It takes {checked.draft.plan.resources.shape_in_words} in partition {best.partition}"
     message += ", which starts sooner than fewer nodes." if best.nodes > resources.nodes else "."
     fix = "" if best.free_now else "`clusterq fit` lists the shapes of every partition."
     if best.nodes > resources.nodes:
@@ -115,17 +115,12 @@ def _with_counts_that_fit(checked: Checked, cluster: Cluster) -> Checked:
 
 def _as_drafted(resources: Resources, cluster: Cluster) -> Finding:
     """Name a shape that the search did not offer. It offers none that needs nodes of several kinds."""
-    message = f"It takes {_in_words(resources)}"
+    message = f"It takes {resources.shape_in_words}"
     types = sorted(gpu_types_of(suitable_nodes(cluster, resources)))
     if resources.gpu_type or resources.nodes == 1 or len(types) < 2:
         return Finding(RULE, "note", f"{message}.")
     message += f", which may be of different types: {', '.join(types)}."
     return Finding(RULE, "warning", message, "For one type, give --gpu-type.")
-
-
-def _in_words(resources: Resources) -> str:
-    kind = f"{resources.gpu_type} GPU" if resources.gpu_type else "GPU"
-    return f"{counted(resources.nodes, 'node')} x {counted(resources.gpus_per_node or 0, kind)}"
 
 
 def _with(checked: Checked, finding: Finding) -> Checked:

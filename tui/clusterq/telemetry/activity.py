@@ -74,4 +74,5 @@ def planned_epochs(line: str) -> int | None:
 
 def _setting(pattern: re.Pattern[str], line: str) -> int | None:
     match = pattern.search(line.lower())
-    return int(match[1].replace(",", "")) or None if match else None
+    count = int(match[1].replace(",", "")) if match else 0
+    return count or None

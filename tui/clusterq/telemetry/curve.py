@@ -1,8 +1,10 @@
-"""One series as it is being read: its steps only rise, and its size is bounded."""
+"""Series as they are being read: their steps only rise, and their size is bounded."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Sized
+from collections.abc import Mapping
+from itertools import pairwise
+from statistics import median_low
 
 from clusterq.telemetry import names
 from clusterq.telemetry.metrics import Point
@@ -11,16 +13,6 @@ MAX_SERIES = 200
 MAX_POINTS = 2000
 _WHOLE_POINTS = 250
 _LONG_SERIES = 16
-
-
-def has_room(curves: Sized, name: str) -> bool:
-    """Tell whether another series may be kept. A loss is let in after the others."""
-    return len(curves) < (MAX_SERIES + 20 if names.is_loss(name) else MAX_SERIES)
-
-
-def limit_for(earlier_series: int, max_points: int) -> int:
-    """Return how many points a new series may have. Only the first few get more than the usual."""
-    return max_points if earlier_series < _LONG_SERIES else min(max_points, MAX_POINTS)
 
 
 class Curve:
@@ -57,6 +49,10 @@ class Curve:
             self._replaced = []
             self.points = thinned(points[:-_WHOLE_POINTS], self._max_points // 5) + points[-_WHOLE_POINTS:]
 
+    @property
+    def has_changed(self) -> bool:
+        return len({value for _, value in self.points}) > 1
+
     def _takes(self, rank: int | None, step: int, value: float) -> bool:
         """Tell whether to take a point of another rank than the curve's own, which is the lowest that prints."""
         if not self.points or rank is None or self.rank is None or rank < self.rank:
@@ -65,9 +61,10 @@ class Curve:
         if not math.isfinite(value):
             return step >= self.points[-1][0]
         # After a restart on other nodes, or in a sampled log, the curve's own rank may have fallen silent.
-        return len(self.points) > 1 and step - self.points[-1][0] > 20 * (
-            self.points[-1][0] - self.points[-2][0]
-        )
+        if len(self.points) < 2:
+            return False
+        (earlier, _), (last, _) = self.points[-2:]
+        return step - last > 20 * (last - earlier)
 
     def _settle_fork(self, step: int) -> None:
         reached = self._replaced[-1][0]
@@ -76,6 +73,31 @@ class Curve:
             self.points[self._forked_at :] = self._replaced
         if step >= reached:
             self._replaced = []
+
+
+class Curves(dict[str, Curve]):
+    """A run's curves by name. Their number is bounded, and only the first few get more points than the usual."""
+
+    def __init__(self, max_points: int) -> None:
+        super().__init__()
+        self._max_points = max_points
+
+    def add(self, values: Mapping[str, float], step: int, rank: int | None = None) -> None:
+        for name, value in values.items():
+            curve = self.get(name)
+            if curve is None:
+                # A loss is let in after the others.
+                if len(self) >= MAX_SERIES + (20 if names.is_loss(name) else 0):
+                    continue
+                is_long = len(self) < _LONG_SERIES
+                curve = self[name] = Curve(self._max_points if is_long else min(self._max_points, MAX_POINTS))
+            curve.add(step, value, rank)
+
+    def usual_stride(self) -> int:
+        """Return how many steps lie between two points of the longest curve."""
+        longest = max((curve.points for curve in self.values()), key=len, default=[])
+        strides = [later - earlier for (earlier, _), (later, _) in pairwise(longest[-10:])]
+        return median_low(strides) if strides else 1
 
 
 def thinned(points: list[Point], buckets: int) -> list[Point]:

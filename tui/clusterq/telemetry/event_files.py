@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,18 +61,18 @@ def find_event_files(roots: Iterable[Path], since: float, until: float | None) -
                     found[path] = EventFile(path, int(match[1]), match[2])
             elif depth < _MAX_DEPTH and not entry.name.startswith(".") and entry.name not in _NEVER:
                 with suppress(OSError):
-                    if entry.is_dir() and entry.stat().st_mtime >= since:
+                    if not entry.is_dir():
+                        continue
+                    if entry.stat().st_mtime >= since:
                         folders.appendleft((path, depth + 1))
-                    elif entry.is_dir() and (
-                        depth == 0 or _LIKELY_FOLDER.search(entry.name) or _LIKELY_FOLDER.search(folder.name)
-                    ):
+                    elif depth == 0 or any(map(_LIKELY_FOLDER.search, (entry.name, folder.name))):
                         folders.append((path, depth + 1))
     return sorted(found.values(), key=lambda file: (file.created, file.path))[-_MAX_FILES:]
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with suppress(OSError, ValueError), os.scandir(folder) as entries:
-        return [entry for entry, _ in zip(entries, range(_MAX_ENTRIES), strict=False)]
+        return list(islice(entries, _MAX_ENTRIES))
     return []
 
 

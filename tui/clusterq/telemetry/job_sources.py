@@ -115,9 +115,8 @@ class EventFileFinder:
             for other in self._queue_of(tracked.job.user):
                 if other.raw_id == tracked.job.raw_id or not other.nodelist or not other.started:
                     continue
-                was_running = other.started <= file.created and not (
-                    other.has_ended and (other.ended or 0) < file.created
-                )
+                had_ended = other.has_ended and (other.ended or 0) < file.created
+                was_running = other.started <= file.created and not had_ended
                 is_on_host = file.host not in nodes or file.host in expand_nodelist(other.nodelist)
                 has_rival |= was_running and is_on_host and file.path.is_relative_to(other.workdir)
             self._is_rivalled[file.path] = has_rival

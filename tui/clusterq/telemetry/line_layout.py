@@ -5,6 +5,7 @@ and the text between them is studied once: its layout then serves every line tha
 """
 
 import re
+from enum import IntEnum, auto
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -105,6 +106,26 @@ class _Field(NamedTuple):
     # The text before the key.
     lead: str
     has_total: bool
+
+
+class _Sign(IntEnum):
+    """What marks a number as the counter of steps, the surest first."""
+
+    GLOBAL = auto()
+    STEP = auto()
+    LOOSE_STEP = auto()
+    BATCH = auto()
+    # As in 50/400.
+    FRACTION = auto()
+    POSITION = auto()
+    # It may be an update's size.
+    UPDATE = auto()
+
+
+class _Counter(NamedTuple):
+    sign: _Sign
+    role: Role
+    field: _Field
 
 
 @lru_cache(maxsize=2048)
@@ -211,43 +232,23 @@ def _counter_role(key: str, has_measure: bool) -> Role | None:
 def _counters(fields: list[_Field], texts: tuple[str, ...], has_measure: bool) -> list[Slot]:
     """Find the epoch, and the best of the counters of steps, each with its total."""
     epoch: _Field | None = None
-    steps: list[tuple[int, Role, _Field]] = []
+    steps: list[_Counter] = []
     for field in fields:
         role = _counter_role(field.key, has_measure or epoch is not None)
         if role == "epoch":
             epoch = epoch or field
         elif role == "step":
-            words = names.words_of(field.key)
-            if "global" in words or "total_" in words or "updates" in words:
-                steps.append((0, "global_step", field))
-            elif words == "update" and not field.has_total:
-                # It may be an update's size, so any other counter is better.
-                steps.append((6, role, field))
-            else:
-                steps.append((2 if _LOOSE_STEP.fullmatch(words) else 1, role, field))
+            steps.append(_named_step(field))
         elif role == "batch":
-            steps.append((3, role, field))
+            steps.append(_Counter(_Sign.BATCH, role, field))
         elif field.has_total and not names.is_measure(field.key):
-            is_bare = (
-                not field.key or _TRAINING_WORD.fullmatch(field.key) or _EVALUATION_WORD.fullmatch(field.key)
-            )
-            if is_bare and (epoch or has_measure):
-                steps.append((4, "batch", field))
+            is_phase = _TRAINING_WORD.fullmatch(field.key) or _EVALUATION_WORD.fullmatch(field.key)
+            if (not field.key or is_phase) and (epoch or has_measure):
+                steps.append(_Counter(_Sign.FRACTION, "batch", field))
         elif has_measure and not field.key and _is_bare_counter(field, epoch, texts):
-            steps.append((5, "batch" if epoch else "step", field))
-    bare = [field for rank, _, field in steps if rank == 4]
-    has_better = any(rank < 4 for rank, _, _ in steps)
-    if not epoch and len(bare) >= 2 and not has_better and bare[1].at == bare[0].at + 2:
-        # As in [3/10][50/400].
-        epoch, steps = bare[0], [(4, "batch", bare[1])]
-    elif (
-        not epoch
-        and has_measure
-        and len(fields) > 2
-        and re.fullmatch(r"\[, +\]", texts[0].strip() + texts[1] + texts[2][:1])
-    ):
-        # As in [3, 2000].
-        epoch, steps = fields[0], [(5, "batch", fields[1])]
+            steps.append(_Counter(_Sign.POSITION, "batch" if epoch else "step", field))
+    if not epoch and (pair := _unnamed_epoch_and_batch(steps, fields, texts, has_measure)):
+        epoch, steps = pair[0], [_Counter(_Sign.POSITION, "batch", pair[1])]
 
     slots = []
     if epoch:
@@ -260,6 +261,32 @@ def _counters(fields: list[_Field], texts: tuple[str, ...], has_measure: bool) -
         if field.has_total:
             slots.append(Slot(field.at + 1, "total", "", fields[field.at + 1].scale))
     return slots
+
+
+def _named_step(field: _Field) -> _Counter:
+    words = names.words_of(field.key)
+    if "global" in words or "total_" in words or "updates" in words:
+        return _Counter(_Sign.GLOBAL, "global_step", field)
+    if words == "update" and not field.has_total:
+        return _Counter(_Sign.UPDATE, "step", field)
+    return _Counter(_Sign.LOOSE_STEP if _LOOSE_STEP.fullmatch(words) else _Sign.STEP, "step", field)
+
+
+def _unnamed_epoch_and_batch(
+    steps: list[_Counter], fields: list[_Field], texts: tuple[str, ...], has_measure: bool
+) -> list[_Field]:
+    """Return the two of [3/10][50/400], or of [3, 2000]."""
+    fractions = [counter.field for counter in steps if counter.sign is _Sign.FRACTION]
+    has_better = any(counter.sign < _Sign.FRACTION for counter in steps)
+    if len(fractions) >= 2 and not has_better and fractions[1].at == fractions[0].at + 2:
+        return fractions[:2]
+    if (
+        has_measure
+        and len(fields) > 2
+        and re.fullmatch(r"\[, +\]", texts[0].strip() + texts[1] + texts[2][:1])
+    ):
+        return fields[:2]
+    return []
 
 
 def _is_bare_counter(field: _Field, epoch: _Field | None, texts: tuple[str, ...]) -> bool:

@@ -107,11 +107,8 @@ class MetricsReader:
         else:
             streams = [[LogSource(path)] for path in self._files if not is_event_file(path)]
         if streams or self._streams:
-            self._streams, self._log, self._observed = (
-                streams,
-                TrainingLog(patterns, self._max_points),
-                Pace(),
-            )
+            self._streams, self._observed = streams, Pace()
+            self._log = TrainingLog(patterns, self._max_points)
         self._opened_for = purpose
         for stream in streams:
             for source in stream:

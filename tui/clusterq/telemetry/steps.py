@@ -17,6 +17,15 @@ class _Count(NamedTuple):
     total: int | None
 
 
+class _Span(NamedTuple):
+    steps: int
+    seconds: float
+
+    @property
+    def pace(self) -> float:
+        return self.seconds / self.steps
+
+
 class StepCounter:
     """Joins an epoch and a counter that may or may not start again with each epoch."""
 
@@ -109,16 +118,14 @@ class Pace:
         points.append((step, time))
 
     def seconds_per_step(self) -> float | None:
-        spans = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(self._points)]
+        spans = [_Span(to - step, end - start) for (step, start), (to, end) in pairwise(self._points)]
         if len(spans) > 2:
             # The first step compiles, and the longest pause may be a wait in the queue.
-            longest = max(spans, key=lambda span: span[1] / span[0])
-            if longest[1] > 5 and longest[1] > 5 * longest[0] * median(
-                seconds / steps for steps, seconds in spans
-            ):
-                spans.remove(longest)
-        seconds = sum(seconds for _, seconds in spans)
-        return seconds / sum(steps for steps, _ in spans) if seconds > 0 else None
+            slowest, usual = max(spans, key=lambda span: span.pace), median(span.pace for span in spans)
+            if slowest.seconds > 5 and slowest.pace > 5 * usual:
+                spans.remove(slowest)
+        seconds = sum(span.seconds for span in spans)
+        return seconds / sum(span.steps for span in spans) if seconds > 0 else None
 
 
 class StepsOfWrites:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from clusterq.logs.reader import LogFile, UnreadableLog
 from clusterq.telemetry import names
-from clusterq.telemetry.curve import Curve, has_room, limit_for
+from clusterq.telemetry.curve import Curves
 from clusterq.telemetry.steps import Pace
 
 _HEADER, _FOOTER = 12, 4
@@ -34,8 +34,7 @@ class Scalars:
     """The curves of a job's event files."""
 
     def __init__(self, max_points: int) -> None:
-        self._max_points = max_points
-        self.curves: dict[str, Curve] = {}
+        self.curves = Curves(max_points)
         self.pace = Pace()
         self.step: int | None = None
         self._offsets: dict[Path, int] = {}
@@ -83,17 +82,10 @@ class Scalars:
                 continue
             if not names.is_evaluation(name):
                 name = prefix + name
-            if name not in self.curves:
-                if not has_room(self.curves, name):
-                    continue
-                self.curves[name] = Curve(limit_for(len(self.curves), self._max_points))
-            self.curves[name].add(step, number)
+            self.curves.add({name: number}, step)
             # Some tags are drawn over samples or tokens instead of steps.
-            if (
-                not names.is_evaluation(name)
-                and " vs " not in name
-                and (self.step is None or step >= self.step)
-            ):
+            counts_steps = name in self.curves and not names.is_evaluation(name) and " vs " not in name
+            if counts_steps and step >= (self.step or 0):
                 self.step = step
                 self.pace.note(step, struct.unpack("<d", _bytes(event, _WALL_TIME))[0])
 

@@ -4,8 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Sequence
-from itertools import pairwise
-from statistics import median_low
+from typing import Literal
 
 from clusterq.logs.bars import WIPE
 from clusterq.logs.lines import split_label, without_codes
@@ -13,16 +12,17 @@ from clusterq.plan.metric_patterns import MetricPattern
 from clusterq.telemetry import names
 from clusterq.telemetry.activity import activity_in, planned_epochs, planned_steps
 from clusterq.telemetry.box import Box
-from clusterq.telemetry.curve import MAX_POINTS, MAX_SERIES, Curve, has_room, limit_for
+from clusterq.telemetry.curve import MAX_POINTS, MAX_SERIES, Curves
 from clusterq.telemetry.line_reading import BarState, LineReader, Reading, split_message_from_bar
+from clusterq.telemetry.loose_values import REPEATS_OF_A_CURVE, LooseValues
 from clusterq.telemetry.metrics import Activity, Point, Progress
+from clusterq.telemetry.numbered_lines import NumberedLines
+from clusterq.telemetry.position import Position
 from clusterq.telemetry.quoted_source import QuotedSource
-from clusterq.telemetry.steps import Pace, StepCounter, StepsOfWrites
+from clusterq.telemetry.steps import StepCounter, StepsOfWrites
 from clusterq.telemetry.training_bar import TrainingBar
 
 _MAX_WAITING_LINES = 500
-# A line that has neither a counter nor a measure makes a curve once it has come so often, with other values.
-_REPEATS_OF_A_CURVE = 3
 _FIRST_SECONDS = 30
 _BAR_RATE = "it/s"
 _BAR_OF_STEPS = re.compile(r"(?i)\bsteps\W*$")
@@ -37,14 +37,9 @@ class TrainingLog:
 
     def __init__(self, patterns: Sequence[MetricPattern], max_points: int = MAX_POINTS) -> None:
         self.activity: Activity = "starting"
-        self.step: int | None = None
         self._lines = LineReader(patterns)
-        self._max_points = max_points
-        self._curves: dict[str, Curve] = {}
-        self._loose: dict[tuple[str, ...], dict[str, Curve]] = {}
-        self._counter, self._pace, self._writes = StepCounter(), Pace(), StepsOfWrites()
-        self._unit = "line"
-        self._rank: int | None = None
+        self._curves, self._loose = Curves(max_points), LooseValues(max_points)
+        self._at, self._counter, self._writes = Position(), StepCounter(), StepsOfWrites()
         # Whether lines have given their own step, with a measure. Bars and bare counters then count for less.
         self._has_own_steps = False
         self._bar = TrainingBar()
@@ -52,17 +47,17 @@ class TrainingLog:
         self._is_after_wipe = False
         # Whether it is the Hugging Face Trainer, whose bar counts the steps of the whole run.
         self._is_trainer = False
-        self._seconds_left: float | None = None
         self.planned_steps: int | None = None
-        self._first_step: int | None = None
         # The first two steps that lines gave, which show that their counter moves.
         self._counted: set[int] = set()
         self._names_with_steps: set[str] = set()
-        self._names_at_step: set[str] = set()
-        # The first lines that begin with a number and a colon, or None once those are known to be ranks.
-        self._numbered: list[tuple[int, bytes]] | None = []
+        self._numbered = NumberedLines()
         self._source = QuotedSource()
         self._has_patterns = bool(patterns)
+
+    @property
+    def step(self) -> int | None:
+        return self._at.step
 
     def add_line(self, raw: bytes) -> None:
         """Take a line with its label, and every state of it if it was redrawn."""
@@ -70,37 +65,26 @@ class TrainingLog:
         rank, label, states = split_label(line)
         if rank is None and "]<std" in line and (tag := _MPI_TAG.search(line, 0, 100)):
             rank, states = int(tag[1]), line[: tag.start()] + line[tag.end() :]
-        elif rank is not None and not label.endswith("]:") and self._labels_are_steps(rank, states, raw):
-            rank, states = None, line
+        elif rank is not None and not label.endswith("]:"):
+            if misread := self._numbered.judge(rank, states, raw):
+                self._read_again(misread)
+            if self._numbered.are_steps:
+                rank, states = None, line
         for state in states.split("\r"):
             text = without_codes(state)
             if text and not text.isspace():
                 # A pattern may span both.
                 for piece in [text] if self._has_patterns else split_message_from_bar(text):
                     self._add_text(piece, rank)
-            elif text.startswith(WIPE) and self._bar.state and self._leads(rank):
+            elif text.startswith(WIPE) and self._bar.state and self._at.follows(rank):
                 # A bar below the first is wiped with the cursor moved down.
                 self._is_after_wipe = self._is_after_wipe or _CURSOR_UP not in state
 
-    def _labels_are_steps(self, number: int, text: str, raw: bytes) -> bool:
-        """Tell `100: loss 0.5` from a line with srun's label. A rank says other things too, and says more than one."""
-        if self._numbered is None or len(self._numbered) >= _REPEATS_OF_A_CURVE:
-            return self._numbered is not None
-        reading = LineReader().read(without_codes(text))
-        is_rising = not self._numbered or number > self._numbered[-1][0]
-        # Ranks that say one thing each count 0, 1, 2 as well, and are far more common than such steps.
-        is_next_rank = number == len(self._numbered) == _REPEATS_OF_A_CURVE - 1
-        is_counted = reading.step is not None or reading.epoch is not None
-        if not is_rising or is_next_rank or is_counted or not reading.has_measure:
-            self._numbered = None
-            return False
-        self._numbered.append((number, raw))
-        if len(self._numbered) < _REPEATS_OF_A_CURVE:
-            return False
-        self._curves, self._rank, self.step = {}, None, None
-        for _, earlier in self._numbered[:-1]:
-            self.add_line(earlier)
-        return True
+    def _read_again(self, lines: list[bytes]) -> None:
+        self._curves.clear()
+        self._at.rank = self._at.step = None
+        for line in lines:
+            self.add_line(line)
 
     def skip(self) -> None:
         """Note that the next line does not follow the last."""
@@ -110,9 +94,6 @@ class TrainingLog:
         self._box = Box()
         self._source = QuotedSource()
         self._is_after_wipe = False
-
-    def _leads(self, rank: int | None) -> bool:
-        return rank is None or self._rank is None or rank <= self._rank
 
     def _add_text(self, text: str, rank: int | None) -> None:
         if self._source.has(text, rank):
@@ -136,7 +117,7 @@ class TrainingLog:
         is_counted = reading.step is not None or reading.epoch is not None
         if reading.has_measure or (is_counted and reading.values):
             if reading.is_evaluation and self._has_the_trainings_step(reading):
-                self._store(reading, rank, self._count(reading, rank) or 0)
+                self._curves.add(reading.values, self._count(reading, rank) or 0, rank)
                 self.activity = "training"
                 return
             self._add_values(reading, rank)
@@ -147,7 +128,7 @@ class TrainingLog:
                 self.activity = "finished" if "train_runtime" in reading.values else "training"
             return
         activity = activity_in(text)
-        if activity and (activity != "training" or self.step is not None):
+        if activity and (activity != "training" or self._at.step is not None):
             self.activity = activity
         if not self._curves:
             self.planned_steps = planned_steps(text) or self.planned_steps
@@ -155,7 +136,7 @@ class TrainingLog:
         if is_counted and not activity and not reading.is_evaluation:
             self._count(reading, rank)
         elif reading.values and not is_counted and _DOWNLOAD_BAR not in text:
-            self._add_loose(reading, rank)
+            self._loose.add(reading.values, self._at.step, rank)
 
     def _has_the_trainings_step(self, reading: Reading) -> bool:
         """Tell whether the 50/900 of an evaluation's line counts the training's steps, and not its own batches."""
@@ -176,14 +157,18 @@ class TrainingLog:
                 self._has_own_steps |= reading.has_measure
                 self._note_names(reading)
             else:
-                step = self.step
+                step = self._at.step
         elif (
             reading.step is not None and reading.is_named_step and not reading.total and reading.epoch is None
         ):
-            step = reading.step if self.step is None or self._unit != "step" else max(reading.step, self.step)
+            step = (
+                reading.step
+                if self._at.step is None or self._at.unit != "step"
+                else max(reading.step, self._at.step)
+            )
         elif reading.step is None and self._is_written_through_bar(reading):
-            if self._leads(rank):
-                self._writes.wait(reading, rank, self.step if self._bar.state else None)
+            if self._at.follows(rank):
+                self._writes.wait(reading, rank, self._at.step if self._bar.state else None)
                 self._store_written(at_most_waiting=_MAX_WAITING_LINES)
             return
         else:
@@ -191,7 +176,7 @@ class TrainingLog:
             self._counter.epochs = reading.epochs or self._counter.epochs
             if self._has_own_steps or self._bar.has_values:
                 self._rename_summary(reading)
-        self._store(reading, rank, step or 0)
+        self._curves.add(reading.values, step or 0, rank)
 
     def _note_names(self, reading: Reading) -> None:
         if len(self._names_with_steps) < MAX_SERIES:
@@ -216,35 +201,37 @@ class TrainingLog:
 
     def _store_written(self, *, at_most_waiting: int) -> None:
         for reading, rank, step in self._writes.take_pairs(at_most_waiting=at_most_waiting):
-            self._store(reading, rank, step)
+            self._curves.add(reading.values, step, rank)
 
     def _place(self, reading: Reading, rank: int | None) -> int:
         """Return the step of a line that has none: its epoch, or else the present step, or else its number."""
         if reading.epoch is not None and self._counts_epochs(reading.epoch):
             return self._count(reading, rank) or 0
-        if not self._leads(rank):
-            return self.step or 0
+        if not self._at.follows(rank):
+            return self._at.step or 0
         # Several lines may make up one step, each with its own names.
-        is_repeat = not self._names_at_step.isdisjoint(reading.values)
+        is_repeat = not self._at.names_at_step.isdisjoint(reading.values)
         if reading.is_evaluation and self._has_training_values():
             is_repeat = False
-        counter_stands_still = self._unit == "epoch" or (
-            not self._bar.state and len(self._counted) < 2 and self.step == self._first_step
+        counter_stands_still = self._at.unit == "epoch" or (
+            not self._bar.state and len(self._counted) < 2 and self._at.step == self._at.first_step
         )
         # Under one step's loss, several lines may give the same scores, as of each class.
         is_detail = self._has_training_loss() and not any(map(names.is_loss, reading.values))
         if is_repeat and counter_stands_still and not self._has_own_steps and not is_detail:
-            self._unit = "line"
-        if self._unit == "line" and (is_repeat or self.step is None):
-            self._advance((self.step or 0) + 1, reading, rank)
-        self._names_at_step.update(reading.values)
-        return self.step or 0
+            self._at.unit = "line"
+        if self._at.unit == "line" and (is_repeat or self._at.step is None):
+            self._advance((self._at.step or 0) + 1, reading, rank)
+        self._at.names_at_step.update(reading.values)
+        return self._at.step or 0
 
     def _counts_epochs(self, epoch: float) -> bool:
         """Tell whether epochs are the finest count that the log has."""
-        if self._unit == "line":
-            return epoch.is_integer() and (self.step or 0) < _REPEATS_OF_A_CURVE and not self._writes.waiting
-        return self._unit == "epoch"
+        if self._at.unit == "line":
+            return (
+                epoch.is_integer() and (self._at.step or 0) < REPEATS_OF_A_CURVE and not self._writes.waiting
+            )
+        return self._at.unit == "epoch"
 
     def _has_training_values(self) -> bool:
         return bool(self._writes.waiting) or not all(map(names.is_evaluation, self._curves))
@@ -257,7 +244,7 @@ class TrainingLog:
         if reading.step is not None:
             is_bare = not reading.values and not reading.total
             if is_bare and (self._has_own_steps or self._bar.state or counter.total):
-                return self.step
+                return self._at.step
             step = counter.step_of(
                 reading.step,
                 reading.total,
@@ -271,62 +258,58 @@ class TrainingLog:
             step = int(reading.epoch)
             self._set_unit("epoch")
         else:
-            return self.step
+            return self._at.step
         self._advance(step, reading, rank)
         return step
 
     def _counter_for(self, rank: int | None) -> StepCounter:
         """Return the counter, or a copy of it for a rank that may lag behind the one that is followed."""
-        return self._counter if self._leads(rank) else copy.copy(self._counter)
+        return self._counter if self._at.follows(rank) else copy.copy(self._counter)
 
-    def _set_unit(self, unit: str) -> None:
-        if unit == self._unit:
+    def _set_unit(self, unit: Literal["epoch", "step"]) -> None:
+        if unit == self._at.unit:
             return
-        if self._unit == "line":
+        if self._at.unit == "line":
             # What came before the first counter was a setting, or an evaluation of the untrained model.
             self._loose.clear()
-            self._curves = {name: curve for name, curve in self._curves.items() if names.is_evaluation(name)}
-            for curve in self._curves.values():
-                curve.points = [(0, curve.points[-1][1])]
-        self._unit, self._first_step, self._pace = unit, None, Pace()
+            for name, curve in list(self._curves.items()):
+                if names.is_evaluation(name):
+                    curve.points = [(0, curve.points[-1][1])]
+                else:
+                    del self._curves[name]
+        self._at.unit = unit
+        self._at.forget_earlier_steps()
 
     def _advance(self, step: int, reading: Reading, rank: int | None) -> None:
-        is_far_behind = self.step is not None and step > self.step and self._has_silent_leader(rank, step)
-        if not self._leads(rank) and not is_far_behind:
-            return
-        if step != self.step:
-            self._names_at_step.clear()
-        self._rank, self.step = rank, step
-        if self._first_step is None or step < self._first_step:
-            self._first_step = step
-        if reading.time is not None:
-            self._pace.note(step, reading.time)
-        self._seconds_left = reading.seconds_left
-
-    def _has_silent_leader(self, rank: int | None, step: int) -> bool:
-        return not self._leads(rank) and step - (self.step or 0) > 20 * self._steps_per_line()
+        """Move to the step of the rank that is followed, or to another's if that one has fallen silent."""
+        present = self._at.step
+        if self._at.follows(rank) or (
+            present is not None and step - present > 20 * self._curves.usual_stride()
+        ):
+            self._at.move_to(step, reading, rank)
 
     def _add_bar(self, reading: Reading, bar: BarState, rank: int | None) -> None:
-        if not self._leads(rank) and self._bar.state:
+        if not self._at.follows(rank) and self._bar.state:
             # Every rank draws the same bars, but its loss is its own.
             not_finite = {name: value for name, value in reading.values.items() if not math.isfinite(value)}
-            self._store(Reading(not_finite), rank, self.step or 0)
+            self._curves.add(not_finite, self._at.step or 0, rank)
             return
         before = self._bar.state
         has_trained = self._writes.has_redraws or self._has_own_steps
         activity = self._bar.activity_of(reading, bar, has_trained=has_trained)
         if before and not self._bar.state and not self._has_own_steps:
             self._curves.pop(_BAR_RATE, None)
-            self._counter, self._pace, self._first_step = StepCounter(self._counter.epochs), Pace(), None
+            self._counter = StepCounter(self._counter.epochs)
+            self._at.forget_earlier_steps()
         if activity == "training":
             self._add_training_bar(reading, bar, rank)
         elif activity:
             if self.activity != "finished":
                 is_over = activity == "evaluating" and bar.done == bar.total
-                self.activity = "training" if is_over and self.step is not None else activity
+                self.activity = "training" if is_over and self._at.step is not None else activity
             if activity == "evaluating" and reading.has_measure:
                 reading.values = {_of_evaluation(name): value for name, value in reading.values.items()}
-                self._store(reading, rank, self.step or 0)
+                self._curves.add(reading.values, self._at.step or 0, rank)
 
     def _add_training_bar(self, reading: Reading, bar: BarState, rank: int | None) -> None:
         if reading.step is not None and reading.is_named_step:
@@ -334,9 +317,9 @@ class TrainingLog:
         elif self._has_own_steps:
             # The lines have the step, but only the bar may have the total.
             has_epochs = reading.epoch is not None or self._counter.epoch is not None
-            if bar.total and (self.step or 0) <= bar.total and not has_epochs:
+            if bar.total and (self._at.step or 0) <= bar.total and not has_epochs:
                 self.planned_steps, self._bar.state = bar.total, bar
-            self._store(reading, rank, self.step or 0)
+            self._curves.add(reading.values, self._at.step or 0, rank)
             return
         else:
             reading.step, reading.total = bar.done, bar.total
@@ -364,75 +347,47 @@ class TrainingLog:
             self._note_names(reading)
             if bar.per_second:
                 reading.values[_BAR_RATE] = bar.per_second
-            self._store(reading, rank, step)
-
-    def _store(self, reading: Reading, rank: int | None, step: int) -> None:
-        self._store_in(self._curves, reading, rank, step)
-
-    def _store_in(self, curves: dict[str, Curve], reading: Reading, rank: int | None, step: int) -> None:
-        for name, value in reading.values.items():
-            curve = curves.get(name)
-            if curve is None:
-                if not has_room(curves, name):
-                    continue
-                curve = curves[name] = Curve(limit_for(len(curves), self._max_points))
-            curve.add(step, value, rank)
-
-    def _add_loose(self, reading: Reading, rank: int | None) -> None:
-        """Keep apart the values of a line that may be a setting, until it proves to be none."""
-        key = tuple(reading.values)
-        if key not in self._loose and len(self._loose) >= MAX_SERIES:
-            del self._loose[min(self._loose, key=lambda key: len(self._loose[key][key[0]].points))]
-        curves = self._loose.setdefault(key, {})
-        step = self.step
-        if step is None:
-            step = curves[key[0]].points[-1][0] + 1 if curves else 1
-        self._store_in(curves, reading, rank, step)
+            self._curves.add(reading.values, step, rank)
 
     def _are_curves(self) -> bool:
         """Tell whether what was stored is more than settings and messages that hold a word such as loss or step."""
         if self._has_patterns or self._writes.waiting:
             return True
-        if self._unit != "line":
+        if self._at.unit != "line":
             return any(
                 names.is_measure(name) or len(curve.points) > 1 for name, curve in self._curves.items()
             )
         # Each rank may print the same setting.
-        return any(len({value for _, value in curve.points}) > 1 for curve in self._curves.values())
+        return any(curve.has_changed for curve in self._curves.values())
 
     def series(self) -> dict[str, list[Point]]:
         """Return a copy of each curve's points."""
-        curves = dict(self._curves)
+        curves = copy.copy(self._curves)
         guesses = self._writes.guesses()
         for name in {name for reading, _, _ in guesses for name in reading.values} & curves.keys():
             curves[name] = copy.deepcopy(curves[name])
         for reading, rank, step in guesses:
-            self._store_in(curves, reading, rank, step)
+            curves.add(reading.values, step, rank)
         series = {name: list(curve.points) for name, curve in curves.items()} if self._are_curves() else {}
-        for loose in self._loose.values():
-            for name, curve in loose.items():
-                points = curve.points
-                has_changed = len({value for _, value in points}) > 1
-                needed = 2 if self.step and names.is_learning_rate(name) else _REPEATS_OF_A_CURVE
-                if len(points) >= needed and (has_changed or self.step):
-                    series.setdefault(name, list(points))
+        for name, curve in self._loose.proven(has_steps=bool(self._at.step)):
+            series.setdefault(name, list(curve.points))
         return series
 
     def progress(self) -> Progress | None:
         """Return the progress, with the pace and the time left only as far as the log itself tells them."""
-        step, total = self.step, None
+        step, total = self._at.step, None
         if self._writes.waiting and (self._writes.has_redraws or not self._bar.state):
             step = max(step or 0, self._writes.guesses()[-1][2])
-        if step is None or (self._unit == "line" and not self._are_curves()):
+        if step is None or (self._at.unit == "line" and not self._are_curves()):
             return None
-        if self._unit == "step":
+        if self._at.unit == "step":
             total = self._counter.total or self.planned_steps
-        elif self._unit == "epoch":
+        elif self._at.unit == "epoch":
             total = self._counter.epochs
         if total and step > total:
             total = None
-        bar, left = self._bar.state, self._seconds_left
-        pace = self._pace.seconds_per_step()
+        bar, left = self._bar.state, self._at.seconds_left
+        pace = self._at.pace.seconds_per_step()
         # A bar's clock has whole seconds, so at first its rate is the better figure.
         if bar and bar.per_second and (not pace or bar.done * pace < _FIRST_SECONDS):
             pace = 1 / bar.per_second
@@ -443,17 +398,12 @@ class TrainingLog:
             left = None
         if total and left and not pace and step < total:
             pace = left / (total - step)
-        return Progress(step, total, pace, left, self._unit, self._steps_per_line())
+        return Progress(step, total, pace, left, self._at.unit, self._curves.usual_stride())
 
     @property
     def steps_done(self) -> int:
         """Return how many steps the log has seen, which leaves out those before a checkpoint that it began at."""
-        return (self.step or 0) - (self._first_step or 0)
-
-    def _steps_per_line(self) -> int:
-        longest = max((curve.points for curve in self._curves.values()), key=len, default=[])
-        strides = [b[0] - a[0] for a, b in pairwise(longest[-10:])]
-        return median_low(strides) if strides else 1
+        return (self._at.step or 0) - (self._at.first_step or 0)
 
 
 def _of_evaluation(name: str) -> str:

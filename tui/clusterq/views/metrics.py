@@ -11,11 +11,11 @@ from clusterq.base.text import printable
 from clusterq.base.units import format_duration
 from clusterq.telemetry import names
 from clusterq.telemetry.metrics import Metrics, Progress, Series
+from clusterq.views.meters import sparkline
 from clusterq.views.plot import Curve, Plot
 
 _MAX_WIDTH = 120
 _TREND_CELLS = 20
-_BLOCKS = "▁▂▃▄▅▆▇█"
 
 
 def metrics_view(metrics: Metrics, chosen: Sequence[Series] = ()) -> RenderableType:
@@ -30,11 +30,10 @@ def metrics_view(metrics: Metrics, chosen: Sequence[Series] = ()) -> RenderableT
         title = Text.assemble((printable(series.name), "bold cyan"), f" {_number(series.last)}")
         if series is metrics.loss and not chosen and (held_out := _evaluation_loss(metrics)):
             curves.append(Curve(held_out.points, "magenta", "•"))
-            title.append(f"   • {printable(held_out.name)}", "bold magenta").append(
-                f" {_number(held_out.last)}"
-            )
-        if step := next((step for step, value in series.points if not math.isfinite(value)), None):
-            title.append(f"   not finite at step {step:,}", "bold red")
+            title.append(f"   • {printable(held_out.name)}", "bold magenta")
+            title.append(f" {_number(held_out.last)}")
+        if not_finite := [step for step, value in series.points if not math.isfinite(value)]:
+            title.append(f"   not finite at step {not_finite[0]:,}", "bold red")
         height = 10 if chosen or series is drawn[0] else 4
         parts += [title, Plot(curves, height, max_width=_MAX_WIDTH, x_label="{:,.0f}".format), Text()]
     if not chosen:
@@ -67,18 +66,9 @@ def _table(all_series: list[Series]) -> Table:
     for series in all_series:
         finite = list(filter(math.isfinite, series.values))
         numbers = (series.last, min(finite, default=math.nan), max(finite, default=math.nan))
-        trend = Text(_trend(finite), "magenta" if series.is_evaluation else "cyan")
+        trend = Text(sparkline(series.points, _TREND_CELLS), "magenta" if series.is_evaluation else "cyan")
         table.add_row(Text(printable(series.name)), *map(_number, numbers), trend)
     return table
-
-
-def _trend(values: list[float]) -> str:
-    cells = min(len(values), _TREND_CELLS)
-    # Halves, so that the span of two huge values stays finite.
-    halves = [values[(cell + 1) * len(values) // cells - 1] / 2 for cell in range(cells)]
-    low = min(halves, default=0)
-    span = max(halves, default=0) - low or 1
-    return "".join(_BLOCKS[round((half - low) / span * (len(_BLOCKS) - 1))] for half in halves)
 
 
 def _number(value: float) -> str:

@@ -1,7 +1,7 @@
 """What a job uses, and how well it used its request, the same on the command line and in the app."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
@@ -14,6 +14,8 @@ from clusterq.views.meters import meter
 
 if TYPE_CHECKING:
     from clusterq.workloads.remedy import Remedy
+
+Item = TypeVar("Item")
 
 _UNKNOWN = Text("-", "dim")
 _NEARLY_FULL = 0.9
@@ -84,19 +86,20 @@ def _short(count: float) -> str:
     return number + unit[0].replace("B", "")
 
 
-def _some(items: Sequence[Any], limit: int | None, order: Any, noun: str) -> tuple[list[Any], str]:
-    """Return the items that stand out, at both ends of `order`, in their own order, and a line on the rest."""
+def _extremes(
+    items: Sequence[Item], limit: int | None, load: Callable[[Item], float], noun: str
+) -> tuple[list[Item], str]:
+    """Return the least and the most busy items, in their own order, and a line on the rest."""
     if limit is None or len(items) <= limit:
         return list(items), ""
-    ranked = sorted(range(len(items)), key=lambda position: order(items[position]))
-    kept = sorted(ranked[: limit - limit // 2] + ranked[len(items) - limit // 2 :])
-    return [
-        items[position] for position in kept
-    ], f"The {limit} least and most busy of {len(items):,} {noun}."
+    ranked = sorted(range(len(items)), key=lambda position: load(items[position]))
+    positions = sorted(ranked[: limit - limit // 2] + ranked[len(items) - limit // 2 :])
+    kept = [items[position] for position in positions]
+    return kept, f"The {limit} least and most busy of {len(items):,} {noun}."
 
 
 def nodes_view(resources: Resources, limit: int | None = None) -> RenderableType:
-    nodes, left_out = _some(resources.nodes, limit, lambda node: node.cpu_percent, "nodes")
+    nodes, left_out = _extremes(resources.nodes, limit, lambda node: node.cpu_percent, "nodes")
     headings = ("NODE", "CPUS BUSY", "MEMORY", "IB IN/OUT", "NET IN/OUT", "READ/WRITE")
     return _Columns(headings, list(map(_node_row, nodes)), left_out)
 
@@ -115,7 +118,7 @@ def _node_row(node: NodeUse) -> list[Text]:
 
 
 def gpus_view(resources: Resources, limit: int | None = None) -> RenderableType:
-    gpus, left_out = _some(resources.gpus, limit, lambda gpu: gpu.util_percent or 0, "GPUs")
+    gpus, left_out = _extremes(resources.gpus, limit, lambda gpu: gpu.util_percent or 0, "GPUs")
     headings = ("GPU", "USE", "MEMORY", "POWER", "TEMP", "THROTTLED BY", "MODEL")
     return _Columns(headings, list(map(_gpu_row, gpus)), left_out)
 
@@ -136,7 +139,7 @@ def _gpu_row(gpu: GpuUse) -> list[Text]:
 
 
 def ranks_view(resources: Resources, limit: int | None = 32) -> RenderableType:
-    ranks, left_out = _some(resources.ranks, limit, lambda rank: rank.cpu_percent, "ranks")
+    ranks, left_out = _extremes(resources.ranks, limit, lambda rank: rank.cpu_percent, "ranks")
     rows = []
     for rank in ranks:
         words = (rank.rank, rank.host, f"{rank.cpu_percent:.0f}%", format_bytes(rank.memory_bytes))
@@ -156,9 +159,9 @@ def efficiency_view(efficiency: Efficiency, advice: "Remedy | None" = None) -> R
         gauge = _UNKNOWN
         if fraction is not None:
             style = "yellow" if fraction < _LITTLE else "green"
-            gauge = _gauge(
-                fraction, f"{fraction:4.0%}", "red" if is_limit and fraction > _NEARLY_FULL else style, 12
-            )
+            if is_limit and fraction > _NEARLY_FULL:
+                style = "red"
+            gauge = _gauge(fraction, f"{fraction:4.0%}", style, 12)
         rows.add_row(name, gauge, words)
     if not advice:
         return rows

@@ -7,7 +7,7 @@ from itertools import groupby
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from clusterq.base.text import printable
+from clusterq.base.text import printable, some_of
 from clusterq.base.units import counted, format_duration
 from clusterq.telemetry.stacks import StackGroup, Stacks, rank_words
 from clusterq_agent.judge import is_library
@@ -46,11 +46,8 @@ def _heading(stacks: Stacks) -> Text:
 
 
 def _title(group: StackGroup) -> Text:
-    hosts = ", ".join(group.hosts[:_HOSTS_SHOWN])
-    if len(group.hosts) > _HOSTS_SHOWN:
-        hosts += f" and {len(group.hosts) - _HOSTS_SHOWN} more"
     title = Text.assemble((rank_words(group.ranks), "bold red" if group.is_odd else "bold"), " on ")
-    title.append(printable(hosts))
+    title.append(printable(some_of(group.hosts, _HOSTS_SHOWN)))
     if group.is_odd:
         title.append("  the others wait for this", "red")
     if group.note:

@@ -47,14 +47,11 @@ def priority_view(report: "QueueReport") -> RenderableType:
     if not report.places:
         return Text("It no longer waits.", "dim")
     place = report.places[0]
-    tables = [
-        _table(
-            [
-                [Text("place", "dim"), Text(printable(place.in_words()), "bold")],
-                [Text("priority", "dim"), str(place.priority)],
-            ]
-        )
+    facts: list[list[Cell]] = [
+        [Text("place", "dim"), Text(printable(place.in_words()), "bold")],
+        [Text("priority", "dim"), str(place.priority)],
     ]
+    tables = [_table(facts)]
     most = max((max(factor.weight or 0, abs(factor.points)) for factor in place.factors.values()), default=1)
     rows: list[list[Cell]] = []
     for name, (points, weight) in place.factors.items():
@@ -95,9 +92,8 @@ def line_view(place: "Place", row_count: int) -> RenderableType:
     """List the jobs in line, with this one in bold. Where not all fit, those just ahead of it go first."""
     if not place.around:
         return Text("No job waits for its turn here.", "dim")
-    own = max(
-        (index for index, (number, _) in enumerate(place.around) if number <= (place.place or 0)), default=-1
-    )
+    # The row of the last job that is not behind this one.
+    own = sum(number <= (place.place or 0) for number, _ in place.around) - 1
     first = max(min(own + 3, len(place.around)) - row_count, 0) if row_count > 2 else max(own, 0)
     rows: list[list[Cell]] = []
     for index, (number, job) in list(enumerate(place.around))[first : first + row_count]:

@@ -33,10 +33,9 @@ def check_locally(draft: Draft, runs_dir: Path, literal: Collection[str] = ()) -
     if errors_in(exposed):
         return exposed
     # Every other finding about a placeholder or a variable would be noise.
-    if unfilled := list(wording.check_placeholders(plan, literal)) or list(
-        unexpanded.check_variables(plan, literal)
-    ):
-        return unfilled
+    for check in (wording.check_placeholders, unexpanded.check_variables):
+        if unfilled := list(check(plan, literal)):
+            return unfilled
     return [
         *exposed,
         *files.check_inputs(draft),

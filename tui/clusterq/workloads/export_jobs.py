@@ -8,10 +8,10 @@ from clusterq.base.findings import Finding
 from clusterq.plan.defaults import Defaults, short_name
 from clusterq.plan.draft import Draft
 from clusterq.plan.model import Evaluate, Plan, Serve
-from clusterq.plan.paths import inputs_to_mount, is_local, local_inputs
+from clusterq.plan.paths import inputs_to_mount, is_local
 from clusterq.plan.payload import payload_arguments
 from clusterq.plan.program import Program
-from clusterq.preflight.files import check_readable
+from clusterq.preflight.files import check_workload_inputs
 from clusterq.preflight.packages import check_packages
 from clusterq.workloads.base import Workload
 from clusterq.workloads.one_process import check_one_process, one_process_defaults
@@ -46,9 +46,7 @@ class _ExportWorkload(Workload):
         # A job that this one waits for may yet make its inputs.
         if plan.resources.dependency:
             return
-        for rule, path in local_inputs(job):
-            if not draft.awaits(path):
-                yield from check_readable({rule.missing_as or rule.role: path})
+        yield from check_workload_inputs(draft)
         model = Path(job.model)
         is_made = is_local(job.model) and model.exists() and not draft.awaits(job.model)
         if is_made and not (model / "config.json").exists():

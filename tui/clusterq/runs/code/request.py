@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
-from clusterq.plan.environments import active_prefix, is_environment, prefix_of
+from clusterq.plan.environments import active_prefix, conda_environments, is_environment, prefix_of
 from clusterq.plan.model import Plan
 from clusterq.plan.paths import is_local
 from clusterq.plan.program import with_interpreter
@@ -205,10 +205,9 @@ def environment_of(plan: Plan) -> Path | None:
     """Return the folder of the job's Python environment, where it can be told before the job runs."""
     runtime = plan.runtime
     if runtime.conda and not is_local(runtime.conda):
-        with suppress(OSError):
-            for line in (Path.home() / ".conda/environments.txt").read_text(errors="replace").splitlines():
-                if Path(line).name == runtime.conda:
-                    return Path(line)
+        for folder in conda_environments():
+            if folder.name == runtime.conda:
+                return folder
     return prefix_of(runtime) if runtime.is_chosen else active_prefix()
 
 

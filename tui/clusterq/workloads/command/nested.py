@@ -163,9 +163,8 @@ def _why_apart(launcher: LauncherCall, nodes: int, trace: Trace) -> str | None:
     if comes_from(address, _OWN_NAME):
         return "is told each node's own address in place of the first node's"
     hands_out_ranks = launcher.ignores_node_rank or told("rdzv-backend") not in ("", "static")
-    knows_its_node = UNKNOWN_MARK.search(told("node-rank")) and not comes_from(
-        told("node-rank"), _SAME_ON_EACH_NODE
-    )
+    node_rank = told("node-rank")
+    knows_its_node = UNKNOWN_MARK.search(node_rank) and not comes_from(node_rank, _SAME_ON_EACH_NODE)
     if not hands_out_ranks and not knows_its_node:
         return "is not told which node it is on"
     return None

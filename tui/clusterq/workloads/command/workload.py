@@ -77,12 +77,8 @@ def _check_packages(plan: Plan) -> Iterator[Finding]:
 
 
 def _check_ray_program(plan: Plan) -> Iterator[Finding]:
-    if (
-        plan.launcher.starts_ranks
-        and plan.launcher is not RAY
-        and plan.world_size > 1
-        and _imports(plan, "ray")
-    ):
+    has_copies = plan.launcher.starts_ranks and plan.launcher is not RAY and plan.world_size > 1
+    if has_copies and _imports(plan, "ray"):
         message = (
             f"The program imports ray, and each of its {plan.world_size} copies would start a Ray of its own."
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from clusterq.base.findings import Finding
-from clusterq.base.units import MIB, counted, format_bytes, format_duration, parse_duration, parse_memory_mib
+from clusterq.base.units import MIB, counted, format_bytes, format_duration, parse_duration
 from clusterq.plan.defaults import Defaults, memory_caps
 from clusterq.plan.model import Plan, Quantize
 from clusterq.plan.placement import gpus_for, suitable_nodes
@@ -220,4 +220,4 @@ def _ranks_per_node(plan: Plan) -> int:
 
 def _host_bytes(plan: Plan) -> int:
     """Return the memory that the plan asks for on each node. Zero is all of it, or the site's default."""
-    return (parse_memory_mib(plan.resources.mem or "0") or 0) * MIB
+    return plan.resources.mem_mib * MIB

@@ -50,9 +50,8 @@ def check_formats(job: Quantize) -> Iterator[Finding]:
 def check_architecture(job: Quantize, facts: ModelFacts) -> Iterator[Finding]:
     """Report what the model decides, unless `check_formats` has already said as much."""
     finding, of_recipe = _judge(job, facts), _judge(job, None)
-    if finding and (
-        not of_recipe or _SEVERITIES.index(finding.severity) > _SEVERITIES.index(of_recipe.severity)
-    ):
+    said = _SEVERITIES.index(of_recipe.severity) if of_recipe else -1
+    if finding and _SEVERITIES.index(finding.severity) > said:
         yield finding
 
 

@@ -6,11 +6,11 @@ from clusterq.base.findings import Finding
 from clusterq.plan.defaults import Defaults
 from clusterq.plan.draft import Draft
 from clusterq.plan.model import Plan
-from clusterq.plan.paths import inputs_to_mount, local_inputs, output_folders
+from clusterq.plan.paths import inputs_to_mount, output_folders
 from clusterq.plan.payload import payload_arguments
 from clusterq.plan.program import Program
 from clusterq.plan.script.packages import packages_root
-from clusterq.preflight.files import check_readable
+from clusterq.preflight.files import check_workload_inputs
 from clusterq.preflight.packages import check_payload_packages
 from clusterq.slurm.cluster import Cluster
 from clusterq.workloads.base import Inspection, Workload
@@ -59,9 +59,7 @@ class QuantizeWorkload(Workload):
         assert job
         yield from check_recipe(plan, job)
         yield from check_options(job)
-        for rule, path in local_inputs(job):
-            if not draft.awaits(path):
-                yield from check_readable({rule.missing_as or rule.role: path})
+        yield from check_workload_inputs(draft)
         yield from check_export(plan)
         yield from check_versions(draft)
 
