@@ -72,7 +72,7 @@ def image(torch_env):
     def build(folder):
         programs = [
             shutil.which(name)
-            for name in ("bash", "sh", "env", "mkdir", "nproc", "uname", "sort", "sed", "cat")
+            for name in ("bash", "sh", "env", "mkdir", "nproc", "uname", "sort", "sed", "cat", "sleep")
         ]
         listing = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
         libraries = {word for word in listing.split() if word.startswith("/") and not word.endswith(":")}
