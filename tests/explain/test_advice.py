@@ -46,6 +46,22 @@ def test_reasons(reason, kind, will_start, words):
     assert words in found.summary
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "FATAL ERROR: dir_scan: failed to make directory /home/a/enroot/pyxis_31.0/bin, because File exists",
+        "[ERROR] File already exists: /home/a/enroot/pyxis_31.0",
+    ],
+)
+def test_nodes_that_unpack_an_image_into_one_folder_are_told_from_a_bad_image(line):
+    log = (
+        "slurmstepd: error: pyxis: failed to create container filesystem for image: /images/torch.sqsh\n"
+        "slurmstepd: error: pyxis:     [INFO] Extracting squashfs filesystem...\n"
+        f"slurmstepd: error: pyxis:     {line}\n"
+    )
+    assert "ENROOT_DATA_PATH" in diagnose_text(log).fix
+
+
 def test_the_qos_that_limits_is_named():
     association = Association("lab", "", ("short",), "short", {})
     account_limits = AccountLimits("lab", (association,), {"short": Qos({("job", "seconds"): 3600}, ())})
