@@ -70,7 +70,7 @@ def sweep_facts(row: JobRow, shown: TrackedJob) -> list[tuple[str, object]]:
             lists.setdefault(name, {})[value] = None
     gpus = sum(tracked.job.gpus for tracked in row.jobs if tracked.job.state == "RUNNING")
     return [
-        ("Runs", f"{len(row.tasks):,}: {task_summary(row)}"),
+        ("Runs", task_summary(row)),
         *((name, ", ".join(values).replace("\n", " ")) for name, values in lists.items()),
         ("In use", gpus and counted(gpus, "GPU")),
         ("Shown", f"job {job_in_words(shown)}"),
