@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer, GenerationConfig
 
 from clusterq.workloads.quantize.inspection import inspect_inputs
 from clusterq_ptq.sources import dequantized, merged
@@ -271,6 +272,32 @@ def test_a_tokenizer_replaces_the_bases_whole(models, adapter, opened, tmp_path)
     assert files == dict.fromkeys(trained.TOKENIZER_FILES[:2], folder) | {
         "generation_config.json": models("llama")
     }
+
+
+def test_a_chat_template_beside_an_adapter_replaces_the_bases(adapter, opened, tmp_path):
+    folder = shutil.copytree(adapter, tmp_path / "adapter")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }} as trained")
+    tokenizer = AutoTokenizer.from_pretrained(opened(folder).folder)
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "a as trained"
+
+
+@pytest.mark.parametrize("has_generation_config", [True, False])
+def test_generation_stops_at_the_eos_of_the_adapters_tokenizer(
+    models, adapter, opened, tmp_path, has_generation_config
+):
+    base = shutil.copytree(models("llama"), tmp_path / "base")
+    before = GenerationConfig.from_pretrained(base).eos_token_id
+    if not has_generation_config:
+        (base / "generation_config.json").unlink()
+    folder = shutil.copytree(adapter, tmp_path / "adapter")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(40)
+    tokenizer.save_pretrained(folder)
+
+    source = opened(base, adapter=folder)
+    assert GenerationConfig.from_pretrained(source.folder).eos_token_id == [40, before]
+    if has_generation_config:
+        assert GenerationConfig.from_pretrained(base).eos_token_id == before
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from clusterq_ptq.sources.dequantized import Dequantized
 from clusterq_ptq.sources.merged import Merged
 from clusterq_ptq.sources.placement import Placement
 from clusterq_ptq.sources.readers import Renamed, open_stored
+from clusterq_ptq.sources.stop_tokens import stop_at_new_eos
 from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.source.adapter import Adapter
 from clusterq_ptq.spec.source.contents import Contents, is_unused_mask, with_setting
@@ -51,6 +52,8 @@ class Source(Checkpoint):
             return
 
         self.folder = self._gather_files(scratch())
+        with self.standing_for(parts.tokenizer):
+            stop_at_new_eos(self.folder, parts, trust_remote_code)
         if contents.is_renamed:
             self._weights = Renamed(self._weights, contents.origins)
         if contents.scaled:

@@ -21,6 +21,7 @@ from clusterq_ptq.spec.source.files import (
     Tensor,
 )
 from clusterq_ptq.spec.source.side_files import (
+    CHAT_TEMPLATES,
     LOADED_FILES,
     has_tokenizer,
     matches_any,
@@ -101,7 +102,12 @@ class SourceParts:
             # Training may have changed the processor, or the tokens that end an answer.
             names = set(_settings_files(self.adapter)) - tokenizer_files(self.adapter)
             owners |= dict.fromkeys(names, self.adapter)
-        return owners | dict.fromkeys(tokenizer_files(self.tokenizer), self.tokenizer)
+        owners |= dict.fromkeys(tokenizer_files(self.tokenizer), self.tokenizer)
+        if self.adapter and not has_tokenizer(self.adapter):
+            # It was trained with that template, on the base's vocabulary.
+            templates = [name for name in self.adapter.names if matches_any(name, CHAT_TEMPLATES)]
+            owners |= dict.fromkeys(templates, self.adapter)
+        return owners
 
     def files_of(self, part: ModelFiles) -> list[str]:
         """Return the files that a job needs from one part."""

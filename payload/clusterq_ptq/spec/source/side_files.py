@@ -31,13 +31,14 @@ _CONFIGS_WITH_CLASSES = (
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
 )
+CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _TOKENIZER_FILES = (
     *VOCABULARIES,
     *MERGES,
     TOKENIZER_CONFIG,
-    *"vocab.json added_tokens.json special_tokens_map.json chat_template.jinja chat_template.json".split(),
+    *"vocab.json added_tokens.json special_tokens_map.json".split(),
     *"emoji.json normalizer.json target.spm word_shape.json word_pronunciation.json".split(),
-    "additional_chat_templates/*.jinja",
+    *CHAT_TEMPLATES,
 )
 _TOKENIZERS_WITHOUT_FILES = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
 _TOKENIZER_AND_PROCESSOR = (*_TOKENIZER_FILES, *_CONFIGS_WITH_CLASSES)
