@@ -87,6 +87,22 @@ def test_a_join_goes_on_after_failures_that_slurm_has_forgotten(own_sandbox):
     assert "has already succeeded" in late["findings"][0]["message"]
 
 
+def test_a_job_that_went_on_after_a_resubmit_still_waits_when_both_run_again(sandbox):
+    first = submit_shell(f"touch result; {gated('first')}", "--output-path=result", *QUICK)["job_id"]
+    later = submit_shell("true", f"--after={first}", *QUICK)["job_id"]
+    end("first", 1)
+    wait_for_state(first, "FAILED")
+    end("first", 0)
+    second = clusterq_json("resubmit", first)["job_id"]
+    wait_for_state(later, "COMPLETED")
+
+    # Slurm dropped its dependency because it was met, which is no change by the user.
+    third = clusterq_json("resubmit", second)["job_id"]
+    again = clusterq_json("resubmit", later)["job_id"]
+    assert job_field(again, "Dependency") == f"afterok:{third}(unfulfilled)"
+    end("first", 0)
+
+
 @pytest.mark.slow
 def test_what_cannot_be_waited_for_is_refused(sandbox):
     failed = slurm("sbatch", "--parsable", "--wrap=exit 1")

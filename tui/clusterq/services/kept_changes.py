@@ -1,11 +1,13 @@
 """Bringing a run's amendments up to date before it is submitted again."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.findings import Finding
 from clusterq.runs.amended_plan import amended
 from clusterq.runs.amendments import Amendment, record_amendment
+from clusterq.runs.chain_links import attempts_at, read_links
 from clusterq.runs.changes_in_slurm import KnownRequests, as_record, record_changes, records_of_run
 from clusterq.runs.record import Run
 from clusterq.runs.tracking import cluster_name
@@ -36,9 +38,23 @@ def _record_dropped_dependency(run: Run, records: list[JobRecord]) -> None:
         return
     before = parse_dependency(KnownRequests(run).of(None).get("dependency", ""))
     now = records[0].request["dependency"]
-    gone = [term for term in before.terms if term not in parse_dependency(now).terms]
-    if gone and not before.is_any and any(map(_is_unmet, gone)):
+    present = parse_dependency(now).terms
+
+    def was_taken_out(term: Term) -> bool:
+        return all(form not in present and _is_unmet(form) for form in _for_each_attempt(run, term))
+
+    if not before.is_any and any(map(was_taken_out, before.terms)):
         record_amendment(run, Amendment("slurm", {"resources.dependency": now}, request={"dependency": now}))
+
+
+def _for_each_attempt(run: Run, term: Term) -> list[Term]:
+    """Return the term and those that clusterq may have put in its place, as `after` follows a resubmit."""
+    terms = [term]
+    for awaited in read_links(run.folder).after:
+        ids = [attempt.parent_id for attempt in attempts_at(Path(awaited.origin))] if awaited.origin else []
+        if term.kind == "afterok" and term.job_id in ids:
+            terms += [Term("afterok", job_id) for job_id in dict.fromkeys(ids) if job_id != term.job_id]
+    return terms
 
 
 def _is_unmet(term: Term) -> bool:
