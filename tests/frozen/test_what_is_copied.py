@@ -58,6 +58,18 @@ def test_a_work_tree_is_copied_without_what_is_no_code(project, monkeypatch):
     assert job.run() == ["old"]
 
 
+def test_a_model_that_is_written_anew_while_the_job_waits_is_read_whole(freeze, project):
+    reads = "print(open('export/config.json').read(), open('conf/config.json').read())"
+    repository(project, {"a.py": reads, ".gitignore": "*.safetensors\n"})
+    write(project, {"export/config.json": "old", "export/model.safetensors": "", "conf/config.json": "old"})
+    write(project, {".export.clusterq/1/save.json": ""})
+    job = freeze(project, "python", "a.py")
+    write(project, {"export/config.json": "newer", "conf/config.json": "newer"})
+    assert job.copied == [".gitignore", "a.py", "conf/config.json"]
+    assert job.record.left_out == {"export/": "a model"}
+    assert job.run()[-2:] == ["newer", "old"]
+
+
 def test_the_commit_and_the_diff_give_the_code_back(freeze, project, tmp_path):
     repository(project, {**PROGRAM, "gone.py": "x\n", "staged.py": "1\n"})
     clean = freeze(project, "python", "a.py").record

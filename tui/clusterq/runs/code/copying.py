@@ -52,20 +52,25 @@ def choose(tree: Tree, request: CodeRequest, target: str) -> list[Entry]:
     entries = []
     programs = set(request.programs)
     outputs = tuple(f"{output}/" for output in request.outputs)
+    models = kinds.model_folders(tree.root, tree.files)
     for path, is_tracked in tree.files.items():
         source = f"{tree.root}/{path}"
         status = _regular_file(source, path)
-        if status is None or "__pycache__/" in path:
+        if status is None or "__pycache__/" in path or kinds.is_in_workspace(path):
             continue
         option, is_program = request.named.get(source), source in programs
         kind = kinds.kind_of(path, is_tracked=is_tracked, option=option, is_program=is_program)
         is_code = is_program or kinds.is_code(path)
         if f"{source}/".startswith(outputs) and not (is_tracked and is_code):
             continue
-        output_folder = "" if is_tracked or is_code or option is not None else kinds.output_folder_of(path)
+        may_be_output = not (is_tracked or is_code or option is not None)
+        output_folder = kinds.output_folder_of(path) if may_be_output else ""
         largest = _LARGEST_BINARY if kinds.is_binary_data(path) else _LARGEST_FILE
         if output_folder and not kinds.names_settings(output_folder):
             tree.left_out[output_folder] = "outputs"
+        elif may_be_output and path.startswith(models):
+            # The weights are read in place, and an old config or tokenizer may not fit new weights.
+            tree.left_out[next(filter(path.startswith, models))] = "a model"
         elif kinds.is_secret(path):
             tree.left_out[path] = SECRET
         elif status.st_size > largest:

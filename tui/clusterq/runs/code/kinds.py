@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 
 from clusterq.plan.secrets import CREDENTIAL_VARIABLES, hide_credentials, is_stand_in
 from clusterq.runs.code.in_job.clusterq_frozen import index
@@ -47,6 +49,10 @@ _OUTPUT_FOLDER = re.compile(
     r"(?i)(^|/)(out|outputs?|results?|runs|multirun|logs?|lightning_logs|wandb|mlruns|ckpts?|checkpoints?)"
     r"([-_][^/]*)?/"
 )
+# Where a quantization builds its export.
+_WORKSPACE = re.compile(r"(^|/)\.[^/]+\.clusterq/")
+_MODEL_CONFIGS = ("config.json", "adapter_config.json")
+_WEIGHTS = re.compile(r"[^/]*model[^/]*\.(safetensors|bin)")
 _OUTPUT_WORD = re.compile(
     r"(?i)(?<![a-z])(o|out|output|outfile|save|dump|dest|export|write|results?|metrics|log|logfile|history|state"
     r"|progress|resume|ckpt|checkpoint|cache)(?![a-z])"
@@ -95,6 +101,25 @@ def output_folder_of(path: str) -> str:
     """Return the folder, such as `exp/outputs/`, that marks a file as the output of some run. It may be empty."""
     match = _OUTPUT_FOLDER.search(path)
     return path[: match.end()] if match else ""
+
+
+def is_in_workspace(path: str) -> bool:
+    return ".clusterq/" in path and bool(_WORKSPACE.search(path))
+
+
+def model_folders(root: str, paths: Iterable[str]) -> tuple[str, ...]:
+    """Return the subfolders that hold a Hugging Face model or an adapter, outermost first.
+
+    They are looked up on disk, since git may ignore the weights.
+    """
+    folders = []
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        if folder and name in _MODEL_CONFIGS:
+            with suppress(OSError):
+                if any(map(_WEIGHTS.fullmatch, os.listdir(f"{root}/{folder}"))):
+                    folders.append(f"{folder}/")
+    return tuple(sorted(folders))
 
 
 def names_output(text: str) -> bool:
