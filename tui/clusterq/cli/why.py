@@ -1,7 +1,6 @@
 """`why`."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -42,7 +41,7 @@ def why(
 
     found, tracked = service.why(reference)
     if tracked and (lost := lost_runs(reference, tracked)):
-        found = replace(found, notes=(*found.notes, lost))
+        found = found.with_notes(lost)
     queue = None
     if tracked and tracked.job.state == "PENDING":
         with suppress(ClusterqError):
@@ -51,7 +50,7 @@ def why(
         print_json(service.as_json(found, tracked) | {"queue": queue.as_json() if queue else None})
         return
     if queue and queue.places and queue.places[0].place:
-        found = replace(found, notes=(*found.notes, queue.places[0].as_sentence()))
+        found = found.with_notes(queue.places[0].as_sentence())
     print_diagnosis(found, tracked, out)
 
 

@@ -55,9 +55,7 @@ def with_final_stall(found: Diagnosis, tracked: TrackedJob) -> Diagnosis:
     if stuck.rank is not None:
         found = replace(found, rank=stuck.rank, host=stuck.host)
     if timed_out:
-        return replace(
-            found, notes=(*found.notes, f"`clusterq stacks {tracked.reference}` shows the stacks.")
-        )
+        return found.with_notes(f"`clusterq stacks {tracked.reference}` shows the stacks.")
     if not stuck.certain and stuck.rank is not None:
         return found
     # More time would not have helped.
@@ -78,7 +76,7 @@ def with_training(found: Diagnosis, tracked: TrackedJob) -> Diagnosis:
         # More time would not have helped.
         return replace(found, summary=f"{found.summary} {alert.summary}", fix=alert.fix, remedy_name="")
     if alert:
-        return replace(found, notes=(*found.notes, alert.summary))
+        return found.with_notes(alert.summary)
     return _with_pace(found, tracked, metrics) if found.remedy_name == "more-time" else found
 
 
@@ -88,9 +86,7 @@ def _with_pace(found: Diagnosis, tracked: TrackedJob, metrics: Metrics) -> Diagn
     if not needed or not progress:
         return found
     if pause := suspect_pause(tracked, metrics):
-        return replace(
-            found, notes=(*found.notes, f"{pause.summary} If that is a hang, more time will not help.")
-        )
+        return found.with_notes(f"{pause.summary} If that is a hang, more time will not help.")
     note = (
         f"It reached {progress.unit} {progress.step} of {progress.total}, "
         f"and at that pace needs about {format_duration(needed)} in all."

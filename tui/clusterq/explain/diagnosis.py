@@ -1,8 +1,8 @@
 """The answer to `why`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from clusterq.workloads.remedy import Remedy
 
@@ -46,3 +46,6 @@ class Diagnosis:
     def location(self) -> Evidence | None:
         """Return the log line to jump to."""
         return next((line for line in self.evidence if line.path), None)
+
+    def with_notes(self, *notes: str) -> Self:
+        return replace(self, notes=(*self.notes, *notes))

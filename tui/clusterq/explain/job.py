@@ -63,8 +63,8 @@ def _explain_ended(tracked: TrackedJob, own: list[OwnLines], read_cluster: ReadC
     if job.state == "COMPLETED":
         if not found or found.kind == UNKNOWN or not found.certain:
             return Diagnosis(None, "It completed, and its log shows no failure." if logs else "It completed.")
-        return _with_note(
-            found, "Slurm shows it as completed, because the script did not pass the failure on."
+        return found.with_notes(
+            "Slurm shows it as completed, because the script did not pass the failure on."
         )
     if not found:
         return _forgotten_job(had_log=bool(own), has_log=bool(logs))
@@ -75,7 +75,7 @@ def _explain_ended(tracked: TrackedJob, own: list[OwnLines], read_cluster: ReadC
         summary = f"It ended as {job.state}, and the log no longer tells why."
         found = replace(found, summary=summary, fix="Run it again with a log of its own.")
     if not own and found.kind != "log-file-unwritable":
-        found = _with_note(found, f"There is no readable log at {tracked.log_path()}.")
+        found = found.with_notes(f"There is no readable log at {tracked.log_path()}.")
         if found.kind == UNKNOWN:
             found = replace(found, fix="Run it again with a log that is kept.")
     return replace(found, evidence=(*found.evidence, _slurm_record(job)))
@@ -104,11 +104,11 @@ def _explain_running(tracked: TrackedJob, own: list[OwnLines], read_cluster: Rea
     found = diagnose_logs(logs, facts)
     if found and found.certain:
         found = with_requeue_advice(with_final_stall(_with_events(found, ranks), tracked), tracked)
-        return _with_note(found, f"The job is still {job.state.lower()}, and holds its nodes.")
+        return found.with_notes(f"The job is still {job.state.lower()}, and holds its nodes.")
     if _dead_nodes(facts.nodes, read_cluster):
         found = _with_dead_node(from_rule(rule_set().first_of("node-failure")), facts.nodes, read_cluster)
-        return _with_note(
-            replace(found, certain=False), "Slurm ends the job if the node does not answer soon."
+        return replace(found, certain=False).with_notes(
+            "Slurm ends the job if the node does not answer soon."
         )
     alerted = explain_alerts(tracked) if job.state == "RUNNING" else None
     if alerted and alerted.kind == "rank-stuck" and alerted.rank is not None:
@@ -165,7 +165,7 @@ def _with_caveats(found: Diagnosis, own: list[OwnLines]) -> Diagnosis:
         advice = "Put %j in its name."
         if lines.is_guess:
             advice = f"`clusterq why {shlex.quote(str(lines.path))}` reads it as it is."
-        found = _with_note(found, f"{lines.caveat} {advice}")
+        found = found.with_notes(f"{lines.caveat} {advice}")
         if found.location and found.location.path == lines.path:
             found = replace(found, certain=False)
     return found
@@ -185,10 +185,6 @@ def _job_facts(
         hosts={status.rank: status.host for status in ranks},
         spans={lines.path: lines.spans[-1] for lines in own if lines.spans},
     )
-
-
-def _with_note(found: Diagnosis, note: str) -> Diagnosis:
-    return replace(found, notes=(*found.notes, note))
 
 
 def _slurm_record(job: Job) -> Evidence:
@@ -217,7 +213,7 @@ def _with_exit_status(found: Diagnosis, job: Job) -> Diagnosis:
         return replace(by_record, evidence=found.evidence)
     number = job.exit_signal or max((job.exit_status or 0) - 128, 0)
     if number in set(signal.Signals):
-        return _with_note(found, f"Its exit code means that it died of {signal.Signals(number).name}.")
+        return found.with_notes(f"Its exit code means that it died of {signal.Signals(number).name}.")
     return found
 
 

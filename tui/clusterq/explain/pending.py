@@ -13,7 +13,7 @@ from typing import Any
 from clusterq.base.units import format_duration
 from clusterq.explain.diagnosis import UNKNOWN, Diagnosis, Evidence
 from clusterq.plan.model import Resources
-from clusterq.preflight.account import binding_limits, in_words
+from clusterq.preflight.account import Limit, binding_limits, in_words
 from clusterq.slurm.accounting import AccountLimits
 from clusterq.slurm.cluster import Availability, Cluster, Partition
 from clusterq.slurm.jobs import Job
@@ -86,15 +86,13 @@ def explain_pending(job: Job, cluster: Cluster | None, account_limits: AccountLi
     )
 
 
-def _limits(
-    job: Job, partition: Partition, account_limits: AccountLimits | None
-) -> dict[str, list[tuple[str, int]]]:
+def _limits(job: Job, partition: Partition, account_limits: AccountLimits | None) -> dict[str, list[Limit]]:
     """Return for each quantity who limits it, and to what."""
-    limits: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    limits: dict[str, list[Limit]] = defaultdict(list)
     for what, limit in (("seconds", partition.max_seconds), ("nodes", partition.max_nodes)):
         limits[what] = []
         if limit:
-            limits[what].append((f"partition {partition.name}", limit))
+            limits[what].append(Limit(f"partition {partition.name}", limit))
     if account_limits:
         resources = Resources(account=job.account or None, qos=job.qos or None, nodes=job.nodes or 1)
         for what, binding in binding_limits(resources, partition, account_limits).items():
@@ -102,7 +100,7 @@ def _limits(
     return limits
 
 
-def _exceeded(job: Job, limits: dict[str, list[tuple[str, int]]]) -> Iterator[str]:
+def _exceeded(job: Job, limits: dict[str, list[Limit]]) -> Iterator[str]:
     """Yield a sentence for each limit that may be what holds the job back."""
     asked = {"seconds": job.time_limit, "nodes": job.nodes, "gpus": job.gpus}
     for what, owners in limits.items():

@@ -64,7 +64,7 @@ def _more_time(
         limits += filter(None, [partitions[0].max_seconds])
         binding = binding_limits(plan.resources, partitions[0], account_limits) if account_limits else {}
         if "seconds" in binding:
-            limits.append(binding["seconds"][1])
+            limits.append(binding["seconds"].amount)
     if min(limits) > (needed or had or 0):
         return Remedy("with more time", {"resources.time": format_duration(min(limits))})
     # There is no more time to be had, but the workload may be able to go on where it stopped.

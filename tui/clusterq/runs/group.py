@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import read_json, write_json
+from clusterq.base.stored import has_type
 from clusterq.runs.record import Run
 from clusterq.runs.store import default_runs_dir, folder_of, load_entry
 from clusterq_ptq.spec import run_files
@@ -54,16 +55,13 @@ class Group:
         kinds = {
             "id": str,
             "name": str,
-            "created": int | float,
+            "created": float,
             "size": int,
-            "parameters": list,
-            "plan_keys": dict,
+            "parameters": list[str],
+            "plan_keys": dict[str, str],
             "max_running": int | None,
         }
-        wrong = [key for key, kind in kinds.items() if not isinstance(stored.get(key), kind)]
-        if not wrong:
-            texts = {"parameters": stored["parameters"], "plan_keys": stored["plan_keys"].values()}
-            wrong = [key for key, items in texts.items() if not all(isinstance(item, str) for item in items)]
+        wrong = [key for key, kind in kinds.items() if not has_type(stored.get(key), kind)]
         if not wrong and (stored.get("max_running") or 1) < 1:
             wrong.append("max_running")
         if wrong:

@@ -4,10 +4,11 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Self
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import damaged, read_json, write_json
+from clusterq.base.stored import has_type
 from clusterq.slurm.jobs import REQUEUE_WINDOW_SECONDS, Job, parent_id_of
 from clusterq_ptq.spec import run_files
 
@@ -74,7 +75,7 @@ class Run:
             )
         known = {item.name: item.type for item in fields(cls) if item.name not in _NOT_STORED}
         values = {key: stored[key] for key in known if key in stored}
-        wrong = [key for key, value in values.items() if not _is_a(value, known[key])]
+        wrong = [key for key, value in values.items() if not has_type(value, known[key])]
         try:
             if not wrong:
                 return cls(folder=folder, **values)._where_it_is_now()
@@ -164,11 +165,3 @@ class Run:
         if restarts and self.job_id:
             return True
         return not self.submitted and submitted <= self.created + _CLOCK_SKEW
-
-
-def _is_a(value: Any, kind: Any) -> bool:
-    container = get_origin(kind)
-    if container in (list, dict) and isinstance(value, container):
-        items = value.values() if isinstance(value, dict) else value
-        return all(isinstance(item, get_args(kind)[-1]) for item in items)
-    return container not in (list, dict) and isinstance(value, int | float if kind is float else kind)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clusterq.sbatch.launchers import find_launcher
-from clusterq.sbatch.shell.model import UNKNOWN_MARK, Command, Shell, Trace, Word
+from clusterq.sbatch.shell.model import UNKNOWN_MARK, Command, Shell, Trace, Word, without_marks
 from clusterq.sbatch.shell.wrappers import PYTHON, SHELLS
 
 SETS_UP_SOFTWARE = re.compile(r"activate|conda|mamba|\.bashrc|\.bash_profile|/etc/profile|modules?\b|lmod")
@@ -59,7 +59,7 @@ def read_text(path: Path) -> str | None:
         return None
     if b"\0" in raw or len(raw) > _MAX_BYTES:
         return None
-    return UNKNOWN_MARK.sub("\ufffd", raw.decode("utf-8-sig", errors="replace"))
+    return without_marks(raw.decode("utf-8-sig", errors="replace"))
 
 
 class CalledFiles:
@@ -78,7 +78,7 @@ class CalledFiles:
         paths: dict[str, dict[Path | None, Word]] = {}
         for command in self._trace.commands:
             word = _configuration_of(command) or (None if command.inner else script_of(command))
-            is_set_up = command.name in ("source", ".") and word and SETS_UP_SOFTWARE.search(word.text)
+            is_set_up = command.sources_a_file and word and SETS_UP_SOFTWARE.search(word.text)
             if word and not is_set_up and not self._trace.written_file(word):
                 paths.setdefault(self._trace.file_name(word), {})[self._path(word, command)] = word
         # The walk knows a file by its name alone, so it cannot be given two of one name.

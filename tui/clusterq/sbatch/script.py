@@ -10,7 +10,16 @@ from clusterq.sbatch.directives import read_header
 from clusterq.sbatch.launchers import LauncherCall, find_launcher
 from clusterq.sbatch.options import SlurmOption
 from clusterq.sbatch.request import Request, even_share
-from clusterq.sbatch.shell.model import UNKNOWN_MARK, Command, Step, TooComplex, Trace, UnknownValue, Word
+from clusterq.sbatch.shell.model import (
+    UNKNOWN_MARK,
+    Command,
+    Step,
+    TooComplex,
+    Trace,
+    UnknownValue,
+    Word,
+    without_marks,
+)
 from clusterq.sbatch.shell.syntax import Code
 from clusterq.sbatch.shell.walk import walk
 from clusterq.sbatch.shell.wrappers import PYTHON, SHELLS
@@ -22,6 +31,13 @@ MAX_FOLLOWED = 128 * 1024
 # How deep scripts that call scripts are followed.
 _MAX_CALL_DEPTH = 3
 
+COUNT_VARIABLES = {
+    "nodes": NODE_COUNT,
+    "ntasks": TASK_COUNT,
+    "ntasks-per-node": ("SLURM_NTASKS_PER_NODE",),
+    "cpus-per-task": ("SLURM_CPUS_PER_TASK",),
+    "gpus-per-node": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
+}
 _SETUP_COMMANDS = """
 hostname nvidia-smi rocm-smi echo printf mkdir rm cp mv ln rsync tar unzip ls cat env printenv true sleep date df
 free which lscpu ibstat ifconfig ip ss kill pkill killall touch chmod uname scontrol sbcast pip pip3 enroot
@@ -64,7 +80,7 @@ class Script:
             self.trace.unclear_line = 1
         elif source.is_shell:
             try:
-                self.code = Code(Word(UNKNOWN_MARK.sub("\ufffd", whole.text), whole.lines))
+                self.code = Code(Word(without_marks(whole.text), whole.lines))
                 self.trace = walk(self.code, source.interpreter[1:], Trace(files=texts))
             except TooComplex:
                 self.trace.unclear_line = 1
@@ -137,7 +153,7 @@ class Script:
         """Tell whether code that is not seen here may set variables and traps, or start steps."""
         for command in self.trace.commands:
             sourced_file = " ".join(command.arguments[:1])
-            if command.name in ("source", ".") and not SETS_UP_SOFTWARE.search(sourced_file):
+            if command.sources_a_file and not SETS_UP_SOFTWARE.search(sourced_file):
                 return True
         return bool(self.trace.unclear_line)
 
@@ -161,8 +177,7 @@ class Script:
         if "ntasks-per-node" in own:
             return own.number("ntasks-per-node")
         if "ntasks" in own and not self._repeats_jobs_count(step, "ntasks"):
-            tasks = own.number("ntasks")
-            return even_share(tasks, nodes)
+            return even_share(own.number("ntasks"), nodes)
         return self.request.tasks_per_node
 
     @cached_property
@@ -210,15 +225,6 @@ class Script:
 
 def _numbered(lines: list[str], first: int) -> Word:
     return Word.join(Word.at(f"{line}\n", number) for number, line in enumerate(lines, start=first))
-
-
-COUNT_VARIABLES = {
-    "nodes": NODE_COUNT,
-    "ntasks": TASK_COUNT,
-    "ntasks-per-node": ("SLURM_NTASKS_PER_NODE",),
-    "cpus-per-task": ("SLURM_CPUS_PER_TASK",),
-    "gpus-per-node": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
-}
 
 
 def is_setup_command(command: Command) -> bool:

@@ -44,10 +44,8 @@ class Checked:
     @property
     def summary(self) -> str:
         resources = self.draft.plan.resources
-        gpu = f"{resources.gpu_type} GPU" if resources.gpu_type else "GPU"
-        parts = [f"{counted(resources.nodes, 'node')} x {counted(resources.gpus_per_node or 0, gpu)}"]
-        if self.sweep:
-            parts.insert(0, f"{counted(self.sweep.size, 'run')}, the first on {parts.pop()}")
+        shape = resources.shape_in_words
+        parts = [f"{counted(self.sweep.size, 'run')}, the first on {shape}" if self.sweep else shape]
         if resources.array:
             parts.append(f"array {resources.array}")
         if resources.partition:

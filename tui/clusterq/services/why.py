@@ -56,7 +56,7 @@ def why(reference: str) -> tuple[Diagnosis, TrackedJob | None]:
             f"{reference} is neither a job id nor a file.", "Check the path; `clusterq jobs` lists your jobs."
         )
     found = diagnose_logs([path]) or Diagnosis(None, "The log shows no failure.")
-    return replace(found, notes=(*found.notes, *hidden_job_notes(reference))), None
+    return found.with_notes(*hidden_job_notes(reference)), None
 
 
 def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
@@ -72,7 +72,7 @@ def why_parts(parts: list[TrackedJob]) -> tuple[Diagnosis, TrackedJob]:
         chosen = with_worst_alert(parts) or chosen
     found = why_job(chosen)
     if tasks := tasks_in_words(parts):
-        found = replace(found, notes=(*found.notes, f"{tasks} This is about {chosen.job.id}."))
+        found = found.with_notes(f"{tasks} This is about {chosen.job.id}.")
     if chosen.run and chosen.run.group:
         return _for_sweep(found, chosen.run, len(failed)), chosen
     # Tasks that ended in the same way most likely need the same remedy.
@@ -91,7 +91,7 @@ def _for_sweep(found: Diagnosis, run: Run, failed: int) -> Diagnosis:
         note += f" To keep to its limit of {limit} at once, a run may wait for others of it."
     if failed > 1:
         note += f" `clusterq resubmit {run.group}` runs all that failed again, and takes the same flags."
-    return replace(found, notes=(*found.notes, note))
+    return found.with_notes(note)
 
 
 def _once_scheduler_has_looked(parts: list[TrackedJob]) -> list[TrackedJob]:
@@ -160,7 +160,7 @@ def _diagnose(tracked: TrackedJob) -> Diagnosis:
         found = explain_refused_inputs(tracked) or explain_ended(tracked, read_cluster)
         with suppress(ClusterqError):
             if waiting := left_waiting([tracked]):
-                found = replace(found, notes=(*found.notes, f"{waiting.message} {waiting.fix}"))
+                found = found.with_notes(f"{waiting.message} {waiting.fix}")
     else:
         found = explain_running(tracked, read_cluster)
     if found.remedy_name:

@@ -55,12 +55,10 @@ def _refuse_other_work(script: Script, launch: Command, program: Command) -> Non
 def _refuse_stale_arguments(script: Script, words: Sequence[Word], replaced: set[str]) -> None:
     """Refuse a program whose arguments hold a value that the plan sets anew."""
     for assignment in script.trace.assignments:
+        if assignment.name not in replaced:
+            continue
         lines = set(assignment.variable.value.lines)
-        is_read = (
-            re.search(rf"\$\{{?{assignment.name}\b", script.source.text)
-            if assignment.name in replaced
-            else None
-        )
+        is_read = re.search(rf"\$\{{?{assignment.name}\b", script.source.text)
         if is_read and any(lines.intersection(word.lines) for word in words):
             raise CannotImport(
                 f"its arguments hold {assignment.name}, which a plan sets itself", assignment.variable.line
@@ -71,6 +69,6 @@ def _refuse_overridable(script: Script, program: Command) -> None:
     """Refuse a script that sources a file after it has set variables for the launch."""
     earliest = min(line for word in program.words for line in word.lines)
     for command in script.trace.commands:
-        is_source = command.name in ("source", ".") and earliest < command.line
+        is_source = command.sources_a_file and earliest < command.line
         if is_source and not re.search(r"activate|conda\.sh|bashrc|profile", "".join(command.arguments[:1])):
             raise CannotImport("a sourced file may change the launch's variables", command.line)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from tree_sitter import Node
 
@@ -13,24 +14,16 @@ from clusterq.sbatch.shell.model import UNKNOWN_MARK, Assignment, Command
 # The rendered script sets these itself.
 RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT")
 _PER_JOB = {*RENDEZVOUS, "RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"}
-_WITHOUT_SIDE_EFFECTS = (
-    "scontrol",
-    "hostname",
-    "pwd",
-    "expr",
-    "echo",
-    "head",
-    "tail",
-    "cut",
-    "sed",
-    "awk",
-    "shuf",
-)
+_WITHOUT_SIDE_EFFECTS = "scontrol hostname pwd expr echo head tail cut sed awk shuf".split()
 _HARMLESS = ("test", "echo", "printf", "date", "set", "hostname", "pwd", "mkdir", "ulimit", "nvidia-smi", "")
 # Activation reads these, or may set them.
 _ACTIVATION_VARIABLE = re.compile(r".*(PATH|HOME|ROOT|DIR|DIRS|PREFIX)|(CONDA|MAMBA|MODULE|LMOD).*|CC|CXX")
 
-_Statement = tuple[int, Node, list[Assignment]]
+
+class _Statement(NamedTuple):
+    node: Node
+    commands: list[Command]
+    assignments: list[Assignment]
 
 
 def import_preamble(script: Script, end: int, imported: Imported, *, replaced: set[str]) -> None:
@@ -68,13 +61,13 @@ def import_preamble(script: Script, end: int, imported: Imported, *, replaced: s
             for assignment in own_assignments:
                 imported.set_variable(assignment.name, assignment.variable.value.text)
             continue
-        kept.append((index, node, own_assignments))
+        kept.append(_Statement(node, own, own_assignments))
         mentioned |= set(re.findall(r"\w+", text))
         # Any other program may read a variable, or change what a later line does.
         programs = {command.name for command in own if not command.place.captured} - set(_HARMLESS)
         can_activate &= not programs
         can_export &= programs <= {"cd"}
-    lines = _needed_lines(script, kept, commands, replaced)
+    lines = _needed_lines(script, kept, replaced)
     if any(not re.match(r"set [-+]", line) for line in lines):
         imported.keys["runtime.setup"] = _as_setup(lines, script)
 
@@ -124,15 +117,13 @@ def _is_literal_export(node: Node, own_assignments: list[Assignment], text: str)
     return all(len(variable.items) == 1 and variable.value.is_literal for variable in variables)
 
 
-def _needed_lines(
-    script: Script, kept: list[_Statement], commands: dict[int, list[Command]], replaced: set[str]
-) -> list[str]:
+def _needed_lines(script: Script, kept: list[_Statement], replaced: set[str]) -> list[str]:
     """Return the lines that still have a use. Going backwards shows which variables a kept line reads."""
     lines: list[str] = []
     read: set[str] = set()
     may_be_sourced = False
-    for index, node, own_assignments in reversed(kept):
-        text, own = script.code.text(node), commands[index]
+    for node, own, own_assignments in reversed(kept):
+        text = script.code.text(node)
         words = set(re.findall(r"\w+", text))
         only_assigns = own_assignments and all(_has_no_side_effect(command) for command in own)
         needed = False
@@ -151,7 +142,7 @@ def _needed_lines(
         in_background = node.next_sibling and node.next_sibling.type == "&"
         lines.append(f"{text} &" if in_background else text)
         read |= words
-        may_be_sourced |= any(command.name in ("source", ".") for command in own)
+        may_be_sourced |= any(command.sources_a_file for command in own)
     return lines[::-1]
 
 

@@ -41,9 +41,8 @@ def missing_variables(script: Script) -> Iterator[Finding]:
             continue
         if cause := _why_empty(script, unknown):
             reported.add(unknown.name)
-            yield Finding(
-                "empty-variable", "warning", f"{unknown.name} is empty: {cause[0]}.", cause[1], unknown.line
-            )
+            why, fix = cause
+            yield Finding("empty-variable", "warning", f"{unknown.name} is empty: {why}.", fix, unknown.line)
 
 
 def _why_empty(script: Script, unknown: UnknownValue) -> tuple[str, str] | None:

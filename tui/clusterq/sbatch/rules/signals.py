@@ -32,7 +32,8 @@ def warning_signal(script: Script) -> Iterator[Finding]:
     else:
         cause = _lost_without_steps(script, name, traps, work)
     if cause:
-        yield Finding("signal-lost", "warning", cause[0], cause[1], line)
+        message, fix = cause
+        yield Finding("signal-lost", "warning", message, fix, line)
 
 
 def _lost_without_steps(
@@ -55,9 +56,8 @@ def _lost_without_steps(
 def _lost_in_batch_shell(
     name: str, batch: list[Command], traps: list[Command], work: list[Command]
 ) -> tuple[str, str] | None:
-    if not work or any(
-        command.words and command.words[0].text == "exec" and command in work for command in batch
-    ):
+    replaces_the_shell = any(command.words and command.words[0].text == "exec" for command in work)
+    if not work or replaces_the_shell:
         return None
     if not traps:
         message = f"With B:, {name} goes to the batch shell only, which has no trap for it. The program is not told."

@@ -22,10 +22,11 @@ def lost_exit_code(script: Script) -> Iterator[Finding]:
     for command in list(last.values())[-_MAX_SHELLS:]:
         later = _later_in_same_shell(script, command)
         if cause := _how_it_is_lost(script, command, later):
+            how, fix = cause
             name = command.own_step.tool if command.own_step else script.trace.as_written(command.name)
             outcome = "the task still succeeds" if command.shell.parent else "the job still ends as COMPLETED"
-            message = f"If {name} fails, {outcome}: {cause[0]}."
-            yield Finding("exit-code-lost", "warning", message, cause[1], command.line)
+            message = f"If {name} fails, {outcome}: {how}."
+            yield Finding("exit-code-lost", "warning", message, fix, command.line)
 
 
 def _later_in_same_shell(script: Script, command: Command) -> list[Command]:

@@ -8,6 +8,8 @@ from clusterq.sbatch.request import whole_number
 from clusterq.sbatch.script import Script
 from clusterq.sbatch.shell.model import Assignment
 
+# `$(( ))` on the end of the job id, with neither `10#` nor a digit put before it.
+_COMPUTES_WITH_LAST_DIGITS = re.compile(r"\$\(\((?!.*(10#|\d\$)).*(tail -c|SLURM_JOB_?ID: *\(?-)")
 _USE_JOB_PORT = "Use $((20000 + SLURM_JOB_ID % 10000))."
 
 
@@ -49,7 +51,7 @@ def ports(script: Script) -> Iterator[Finding]:
             message = f"Two jobs on one node would both want port {port}."
             yield Finding("fixed-port", "note", message, _USE_JOB_PORT, line)
         for unknown in script.trace.unknowns_in(port, deep=False):
-            if re.match(r"\$\(\((?!.*(10#|\d\$)).*(tail -c|SLURM_JOB_?ID: *\(?-)", unknown.written):
+            if _COMPUTES_WITH_LAST_DIGITS.match(unknown.written):
                 message = "$(( )) reads digits with a leading 0 as octal, so this fails for a job id ending in 0089."
                 yield Finding("octal-port", "warning", message, _USE_JOB_PORT, line)
 

@@ -26,6 +26,7 @@ from clusterq.sbatch.shell.model import (
     UnknownValue,
     Variable,
     Word,
+    without_marks,
 )
 from clusterq.sbatch.shell.syntax import Code
 
@@ -340,7 +341,7 @@ def _unescape(text: str) -> str:
 
     def character(match: re.Match[str]) -> str:
         with suppress(ValueError):
-            return UNKNOWN_MARK.sub("\ufffd", codecs.decode(match[0], "unicode_escape"))
+            return without_marks(codecs.decode(match[0], "unicode_escape"))
         return match[0]
 
     return re.sub(r"""\\(?:[abfnrtv\\'"]|x[0-9a-fA-F]{2}|[0-3][0-7]{2}|u[0-9a-fA-F]{4})""", character, text)

@@ -18,6 +18,11 @@ FIRST_MARK = 0xF0000
 UNKNOWN_MARK = re.compile("[\U000f0000-\U0010ffff]")
 
 
+def without_marks(text: str) -> str:
+    """Replace the characters of a file that would be taken for marks."""
+    return UNKNOWN_MARK.sub("\ufffd", text)
+
+
 class TooComplex(Exception):
     """The walk met one of its limits."""
 
@@ -179,6 +184,10 @@ class Command:
     @property
     def step(self) -> Step | None:
         return self.own_step or self.shell.step
+
+    @property
+    def sources_a_file(self) -> bool:
+        return self.name in ("source", ".")
 
     @property
     def arguments(self) -> list[str]:

@@ -86,9 +86,8 @@ def _srun(words: Sequence[Word], index: int, line: int, trace: Trace) -> tuple[S
         if len(rest) < 2 or not UNKNOWN_MARK.fullmatch(rest[0]):
             is_clear = is_clear and not parsed.mistakes
             return Step("srun", Request(options), line, is_clear), index
-        if not (
-            rest[1].startswith("-") or UNKNOWN_MARK.match(rest[1]) or _is_program(words[index + 1], trace)
-        ):
+        options_go_on = rest[1].startswith("-") or UNKNOWN_MARK.match(rest[1])
+        if not options_go_on and not _is_program(words[index + 1], trace):
             return Step("srun", Request(options), line, is_clear=False), index
         is_clear, index = False, index + 1
 
@@ -109,10 +108,14 @@ def _wraps(words: Sequence[Word], trace: Trace, in_step: bool) -> bool:
     return in_step and name not in MENTIONS and not _is_program(words[0], trace)
 
 
-def inner_code(
-    call: Unwrapped, stdin: Word | None, trace: Trace
-) -> tuple[Word | None, tuple[Word, ...] | None, list[str]]:
-    """Return the code that a command hands to a new shell, that shell's arguments, and its options."""
+class InnerCode(NamedTuple):
+    text: Word | None
+    arguments: tuple[Word, ...] | None
+    shell_flags: list[str]
+
+
+def inner_code(call: Unwrapped, stdin: Word | None, trace: Trace) -> InnerCode:
+    """Return what a command hands to a new shell."""
     words = call.program
     flags: list[str] = []
     if words and words[0].basename in SHELLS:
@@ -120,16 +123,16 @@ def inner_code(
         words = words[1 + len(flags) :]
         if any(re.fullmatch(r"-\w*c\w*", flag) for flag in flags):
             # The word after the code is $0.
-            return (words[0] if words else None), words[2:], flags
+            return InnerCode(words[0] if words else None, words[2:], flags)
         if not words or "-s" in flags:
-            return stdin, words, flags
+            return InnerCode(stdin, words, flags)
     text = trace.written_file(words[0]) if words else None
     shebang = ["sh"]
     if text and text.text.startswith("#!"):
         shebang = text.text.partition("\n")[0].split()
     if not any(word.rpartition("/")[2] in SHELLS for word in shebang):
-        return None, None, []
-    return text, words[1:], flags + shebang[1:]
+        return InnerCode(None, None, [])
+    return InnerCode(text, words[1:], flags + shebang[1:])
 
 
 def _shell_flags(words: Sequence[Word]) -> list[str]:

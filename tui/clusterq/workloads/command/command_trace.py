@@ -9,14 +9,13 @@ from pathlib import Path
 
 from clusterq.plan.model import Plan
 from clusterq.preflight.unexpanded import OF_THE_JOB
-from clusterq.sbatch.called import script_of
-from clusterq.sbatch.shell.model import UNKNOWN_MARK, Shell, TooComplex, Trace, Variable, Word
+from clusterq.sbatch.called import read_text, script_of
+from clusterq.sbatch.shell.model import UNKNOWN_MARK, Shell, TooComplex, Trace, Variable, Word, without_marks
 from clusterq.sbatch.shell.syntax import Code
 from clusterq.sbatch.shell.walk import walk
 
-# How deep scripts that call scripts are followed, and how much of each is read.
+# How deep scripts that call scripts are followed.
 _MAX_DEPTH = 4
-_MAX_BYTES = 128 * 1024
 _WITH_DEFAULT = re.compile(r"\$\{([A-Za-z_]\w*):?[-=]([\w.:]+)}", re.ASCII)
 _FOLDER_OPTIONS = ("--directory", "-C", "--chdir", "--cwd")
 _ACTIVATION = re.compile(r"activate|conda\.sh")
@@ -36,7 +35,7 @@ def trace_command(plan: Plan) -> Trace:
                 break
             scripts |= found
         # A file that is sourced and could not be read may set any variable.
-        sourced = [command for command in trace.commands if command.name in ("source", ".")]
+        sourced = [command for command in trace.commands if command.sources_a_file]
         if all(_ACTIVATION.search("".join(command.arguments)) for command in sourced):
             trace = walk(code, [], _start(plan, scripts, _defaults(plan, [line, *scripts.values()])))
     return trace
@@ -65,7 +64,8 @@ def _new_scripts(plan: Plan, trace: Trace) -> dict[str, Word]:
         name = script.text if script.is_literal else UNKNOWN_MARK.split(script.text)[-1].lstrip("/")
         # A pipe is not opened: reading it would wait, and would take the job's input.
         path = next(filter(os.path.isfile, (folder / name for folder in reversed(folders))), None)
-        if path and not trace.written_file(script) and (text := _read(path)):
+        # The walk itself passes over a file whose shebang names no shell.
+        if path and path.suffix != ".py" and not trace.written_file(script) and (text := read_text(path)):
             scripts[trace.file_name(script)] = _as_word(text)
         if path and path.parent not in folders:
             folders.insert(0, path.parent)
@@ -73,19 +73,7 @@ def _new_scripts(plan: Plan, trace: Trace) -> dict[str, Word]:
 
 
 def _as_word(text: str) -> Word:
-    return Word.at(UNKNOWN_MARK.sub("\ufffd", text), 1)
-
-
-def _read(path: Path) -> str | None:
-    """Return a shell script's text. The walk itself passes over one whose shebang names no shell."""
-    if path.suffix == ".py":
-        return None
-    try:
-        with path.open("rb") as file:
-            raw = file.read(_MAX_BYTES)
-    except OSError:
-        return None
-    return None if b"\0" in raw else raw.decode(errors="replace")
+    return Word.at(without_marks(text), 1)
 
 
 def _defaults(plan: Plan, texts: list[Word]) -> dict[str, str]:
