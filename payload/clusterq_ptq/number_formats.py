@@ -28,6 +28,18 @@ def encode_e2m1(values: torch.Tensor) -> torch.Tensor:
     return unsigned.add_(negative.view(torch.uint8), alpha=8)  # The sign is the fourth bit.
 
 
+def decode_e2m1(packed: torch.Tensor) -> torch.Tensor:
+    """Unpack two columns from each byte, the even one from its low half.
+
+    A table has both floats for each of the 256 bytes. Seen as one 64-bit word, they take a single lookup.
+    """
+    values = torch.tensor(E2M1_VALUES, device=packed.device)
+    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
+    table = pairs.view(torch.int64).flatten()
+    words = table.index_select(0, packed.view(torch.uint8).flatten().int())
+    return words.view(torch.float32).view(len(packed), -1)
+
+
 def round_e2m1(values: torch.Tensor) -> torch.Tensor:
     """Round float32 values to the nearest of E2M1, ties to even.
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from clusterq_ptq.number_formats import decode_e2m1
 from clusterq_ptq.sources.readers import Weights, torch_dtype
 from clusterq_ptq.spec.source.files import Tensor
 from clusterq_ptq.spec.source.scaled import FP8, MXFP4, ScaledWeight, plain_tensors
@@ -13,7 +14,6 @@ from clusterq_ptq.storage.checkpoint import Tensors
 
 # A matrix is decoded in bands of about this many values, which stay in the processor's cache as FP32.
 _BAND_VALUES = 2**19
-_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Dequantized:
@@ -62,7 +62,7 @@ def _decode_matrix(
     if scales.dtype == torch.uint8:  # Such a byte is the exponent of a power of two.
         scales = scales.view(torch.float8_e8m0fnu)
     scales = scales.float()
-    decode = _from_fp8 if weight.encoding == FP8 else _from_fp4
+    decode = _from_fp8 if weight.encoding == FP8 else decode_e2m1
     band_rows = max(_BAND_VALUES // columns, 1)
     whole_blocks, ragged = divmod(columns, block_columns)
     for start in range(0, rows, band_rows):
@@ -79,12 +79,3 @@ def _from_fp8(values: torch.Tensor) -> torch.Tensor:
     """Looking each byte up is several times faster on a processor than torch's conversion."""
     table = torch.arange(256, dtype=torch.uint8).view(values.dtype).float()
     return table.index_select(0, values.view(torch.uint8).flatten().int()).view(values.shape)
-
-
-def _from_fp4(packed: torch.Tensor) -> torch.Tensor:
-    """A byte holds two values, the first in its low half. One look-up fetches both, as 64 bits."""
-    magnitudes = torch.tensor(_E2M1_MAGNITUDES)
-    signed = torch.cat([magnitudes, -magnitudes])
-    pairs = torch.cartesian_prod(signed, signed).flip(1).contiguous().view(torch.int64).flatten()
-    decoded = pairs.index_select(0, packed.view(torch.uint8).flatten().int())
-    return decoded.view(torch.float32).view(len(packed), -1)

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from clusterq_ptq.number_formats import (
-    E2M1_VALUES,
+    decode_e2m1,
     dynamic_round_trip,
     mx_round_trip,
     nvfp4_round_trip,
@@ -26,18 +26,6 @@ InputRounding = Callable[[torch.Tensor, Tensors], torch.Tensor]
 LOW_RANK_LEAVES = ("weight_quantizer._svdquant_lora_b", "weight_quantizer._svdquant_lora_a")
 FP8_SQUARE = 128  # the side of the only blocks of FP8_PB_WO that engines take
 _GGML_FORMATS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "Q8_0")
-
-
-def _fp4(packed: torch.Tensor) -> torch.Tensor:
-    """Unpack two columns from each byte, the even one from its low half.
-
-    A table has both floats for each of the 256 bytes. Seen as one 64-bit word, they take a single lookup.
-    """
-    values = torch.tensor(E2M1_VALUES, device=packed.device)
-    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)
-    table = pairs.view(torch.int64).flatten()
-    words = table.index_select(0, packed.flatten().int())
-    return words.view(torch.float32).view(len(packed), -1)
 
 
 def _int4(packed: torch.Tensor) -> torch.Tensor:
@@ -55,7 +43,7 @@ def scaled(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 
 
 def _nvfp4(stored: Tensors) -> torch.Tensor:
-    return scaled(_fp4(stored["weight"]), stored["weight_scale"].float() * stored["weight_scale_2"])
+    return scaled(decode_e2m1(stored["weight"]), stored["weight_scale"].float() * stored["weight_scale_2"])
 
 
 def _plain(stored: Tensors) -> torch.Tensor:
@@ -67,7 +55,9 @@ def _packed_int4(stored: Tensors) -> torch.Tensor:
 
 
 def _mx(stored: Tensors) -> torch.Tensor:
-    values = _fp4(stored["weight"]) if stored["weight"].dtype == torch.uint8 else stored["weight"].float()
+    values = (
+        decode_e2m1(stored["weight"]) if stored["weight"].dtype == torch.uint8 else stored["weight"].float()
+    )
     return scaled(values, (stored["weight_scale"].float() - 127).exp2())
 
 
