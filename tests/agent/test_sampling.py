@@ -5,11 +5,13 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from clusterq.base.units import GIB, MIB
 from clusterq.plan.payload import AGENT_PACKAGE, payload_folder
+from clusterq.sandbox import sitecustomize as sandbox_hook
 from clusterq.telemetry.resources_reader import ResourcesReader
 from clusterq_agent import memory, network
 from clusterq_agent.history import MAX_ROWS, History, to_row
@@ -23,7 +25,7 @@ START = 1_800_000_000
 
 
 def test_it_is_python_36_and_the_standard_library():
-    for path in payload_folder(AGENT_PACKAGE).rglob("*.py"):
+    for path in [*payload_folder(AGENT_PACKAGE).rglob("*.py"), Path(sandbox_hook.__file__)]:
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 6))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 name = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]

@@ -4,8 +4,6 @@ The sandbox copies this file to the front of every task's PYTHONPATH, so any Pyt
 starts. It needs the standard library alone.
 """
 
-from __future__ import annotations
-
 import importlib.machinery
 import importlib.util
 import os
