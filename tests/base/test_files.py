@@ -37,10 +37,11 @@ def test_a_file_is_never_more_open_than_it_ends(tmp_path, monkeypatch, before, p
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_the_group_cannot_swap_a_run_under_umask_002(tmp_path, monkeypatch):
+def test_the_group_cannot_swap_a_run_or_a_profile_under_umask_002(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "new/state"))
     umask = os.umask(0o002)
     try:
+        write_atomically(tmp_path / "new/profile.toml", "", private=True)
         with run_folder(None, "job") as folder:
             made = [path for path in folder.parents if path.is_relative_to(tmp_path / "new")]
     finally:

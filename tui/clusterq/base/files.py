@@ -56,6 +56,13 @@ def without_syncing() -> Iterator[None]:
         _SYNCS.reset(token)
 
 
+def make_own_folder(folder: Path) -> None:
+    """Make a folder and its parents. Under umask 002, the group could swap the scripts and profiles in them."""
+    if not folder.is_dir():
+        make_own_folder(folder.parent)
+        folder.mkdir(mode=0o755, exist_ok=True)
+
+
 def write_atomically(path: Path, content: str | bytes, *, private: bool = False) -> None:
     """Replace a file by a rename. Only its owner can ever read a private one; any other keeps its mode."""
     # Settings are often links into a repository of dotfiles.
@@ -63,7 +70,10 @@ def write_atomically(path: Path, content: str | bytes, *, private: bool = False)
         path = Path(os.path.realpath(path))
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if private:
+            make_own_folder(path.parent)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
         keeps_mode = not private and path.exists()
         # The mode is given at creation: whoever opened the draft before a chmod could still read it after.
         mode = 0o600 if private or keeps_mode else 0o666

@@ -18,10 +18,3 @@ def state_dir() -> Path:
 def config_dirs() -> list[Path]:
     """Return the user's configuration folder, and then those of the machine."""
     return list(_DIRS.iter_config_paths())
-
-
-def make_own_folder(folder: Path) -> None:
-    """Make a folder and its parents. Under umask 002, the group could swap the scripts and profiles in them."""
-    if not folder.is_dir():
-        make_own_folder(folder.parent)
-        folder.mkdir(mode=0o755, exist_ok=True)

@@ -11,7 +11,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from clusterq.base.errors import ClusterqError
-from clusterq.base.folders import make_own_folder, state_dir
+from clusterq.base.files import make_own_folder
+from clusterq.base.folders import state_dir
 from clusterq.runs.record import Run
 from clusterq_ptq.spec import run_files
 

@@ -35,7 +35,9 @@ def summary_view(code: JobCode) -> RenderableType:
     rows.append(("Left out", _some_of(left_out)))
     if code.changed_files:
         names = _some_of([path.removeprefix(f"{record.root}/") for path in code.changed_files])
-        rows.append(("Changed", f"{names} since the submit, so the job may have seen a later version"))
+        rows.append(
+            ("Changed", f"{names} since the submit; whatever read them in place got the later version")
+        )
     rows += [("Note", note) for note in record.notes if not note.startswith("Left out")]
     if packages.versions:
         when = "as the job found them" if packages.seen_by_job else "at the submit"

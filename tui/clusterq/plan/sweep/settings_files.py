@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -30,7 +30,8 @@ def settings_in(path: str) -> list[tuple[str, str]]:
 def _read(path: str, _version: int) -> list[tuple[str, str]]:
     import yaml
 
-    parse = {"json": json.loads, "toml": parse_toml}.get(path.rpartition(".")[2], yaml.safe_load)
+    parsers: dict[str, Callable[[str], Any]] = {"json": json.loads, "toml": parse_toml}
+    parse = parsers.get(path.rpartition(".")[2], yaml.safe_load)
     try:
         settings = parse(Path(path).read_text(encoding="utf-8"))
     except (OSError, ValueError, RecursionError, yaml.YAMLError):
