@@ -108,3 +108,17 @@ async def test_why_turns_the_screen_to_an_arrays_failed_task_while_another_runs(
         await user.sees(f"Job {job}_2  ✗ failed", "Of its 2 tasks")
         await user.press("l")
         await user.sees("ValueError: the second task", "following")
+
+
+async def test_a_text_that_fits_without_a_scrollbar_gets_none():
+    async with using(ClusterqApp(FixedSources()), NARROW) as user:
+        await user.press("i")
+        await user.sees("16 GPUs in partition gpu")
+        tab = user.app.screen.tab
+        tab.show("line\n" * 50)
+        await user.until(lambda: tab.pane.show_vertical_scrollbar and tab.pane.outer_size == tab.size)
+        width, height = tab.pane.size
+        # Beside a scrollbar, each of these would take two lines.
+        tab.show("\n".join(["x" * width] * (height - 1) + ["The remedy"]))
+        await user.sees("The remedy")
+        await user.until(lambda: not tab.pane.show_vertical_scrollbar)

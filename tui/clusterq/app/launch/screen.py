@@ -251,7 +251,7 @@ class LaunchScreen(FormScreen):
             old_job = replacement_note(f"{which} {rerun.job_id}", is_queued=bool(old_job))
         findings = list(map(FieldWords(self.form).finding, checked.findings))
         view = submission_view(replace(checked, findings=findings), old_job, self.checks.planner.snapshot)
-        has_errors, name = bool(errors_in(checked.findings)), plan.name
+        has_errors, name = bool(errors_in(checked.findings)), str(plan.name)
         if checked.sweep and not has_errors:
             name = f"{counted(checked.sweep.size, 'run')} of {plan.name}"
         return await ask_to_submit(
