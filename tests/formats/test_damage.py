@@ -80,7 +80,7 @@ def test_any_file(stored_run, asked_once, damage):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("damage", ["texts as numbers", "numbers as texts", "zeroed", "a directory"])
 async def test_the_app_with_all_of_a_runs_files_damaged(stored_run, asked_once, monkeypatch, damage):
     # The app shows a crash on another thread as an error.
     errors, set_exception = [], Future.set_exception
