@@ -363,6 +363,20 @@ def test_a_job_that_this_one_submits_is_not_given_its_code(freeze, project):
     assert job.run() == ["new"] * 4
 
 
+@pytest.mark.parametrize(
+    "emptied",
+    ["*/train.py", ".clusterq/sitecustomize.py", ".clusterq/begin.sh", ".clusterq/scripts/*/*/inner.sh"],
+)
+def test_an_emptied_file_of_the_copy_never_passes_for_a_success(freeze, project, emptied):
+    repository(project, FILES)
+    job = freeze(project, body="bash inner.sh && python train.py")
+    (path,) = (job.folder / "code").glob(emptied)
+    path.unlink()
+    path.touch()
+    job.run(status=1)
+    assert "frozen code" in job.done.stderr
+
+
 def test_a_job_whose_copy_is_damaged_fails_and_says_so(freeze, project):
     repository(project, FILES)
     job = freeze(project, body="python train.py")

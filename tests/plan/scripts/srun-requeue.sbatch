@@ -94,7 +94,7 @@ export CLUSTERQ_WARNED_FILE=$CLUSTERQ_RUN_DIR/ranks/warned-$SLURM_JOB_ID.${SLURM
 mkdir -p "$CLUSTERQ_RUN_DIR/ranks"
 
 # If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
-if [[ -d $CLUSTERQ_RUN_DIR/code/.clusterq ]]; then
+if [[ -s $CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh ]]; then
     source "$CLUSTERQ_RUN_DIR/code/.clusterq/begin.sh"
 elif [[ -e $CLUSTERQ_RUN_DIR/code.json ]]; then
     echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_RUN_DIR/code" >&2

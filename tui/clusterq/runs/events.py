@@ -1,8 +1,10 @@
 """What the payload's ranks last said about themselves."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from clusterq.base.errors import ClusterqError
 from clusterq.logs.follow import LogFollower
 from clusterq_ptq.spec.events import HEARTBEAT_SECONDS, Event, EventKind
 from clusterq_ptq.spec.run_files import rank_events
@@ -59,10 +61,12 @@ class EventReader:
         """Return the ranks of the latest attempt, in order."""
         for path in self._folder.glob(self._pattern):
             follower = self._followers.setdefault(path, LogFollower(path))
-            while lines := follower.read():
-                for line in lines:
-                    if event := Event.from_line(line.text):
-                        self._take(event)
+            # One rank's unreadable file must not hide the others, nor all that is shown beside them.
+            with suppress(ClusterqError):
+                while lines := follower.read():
+                    for line in lines:
+                        if event := Event.from_line(line.text):
+                            self._take(event)
         return [status for _, status in sorted(self._ranks.items())]
 
     def _take(self, event: Event) -> None:

@@ -25,7 +25,7 @@ def begin(plan: Plan) -> str:
         return ""
     lines = f"""\
 # If clusterq froze the code, Python and Bash read it from the run directory, under its usual paths.
-if [[ -d {_TOOLS} ]]; then
+if [[ -s {_TOOLS}/begin.sh ]]; then
     source "{_TOOLS}/begin.sh"
 elif [[ -e {RUN_DIR}/{run_files.CODE_RECORD} ]]; then
     echo "clusterq: error: the job's frozen code is gone from {_COPY}" >&2

@@ -1,5 +1,6 @@
 """Putting beside a copy all that makes a job read from it."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,7 +36,7 @@ def install_hook(
         restored += folders.restoring_fields(tree, root, entries[name], request.workdirs)
         listing += [index.TREE + name, index.ROOT + root, *folders.closing_fields(tree, entries[name])]
         for entry, kind in _with_kinds(entries[name], tree, request):
-            listing.append(kind + entry.path)
+            listing += [f"{index.SIZE}{entry.status.st_size}", kind + entry.path]
             is_script = entry.path.endswith(SHELL_SUFFIXES) or entry.source in request.programs
             if is_script and kind in _CODE and request.runs_shell_scripts:
                 _prepare_shell_script(tools / index.SCRIPTS / kind / name, entry, root)
@@ -45,6 +46,7 @@ def install_hook(
     _write(tools / index.ROOTS, _joined(roots))
     _write(tools / index.FOLDERS, _joined(restored))
     _write(tools / index.FILE, _joined(listing) + f"{index.END}{len(listing)}".encode())
+    _write(tools / index.CHECKSUMS, _checksums(tools))
     store_edits(run_dir, request)
     _prune_marks(run_dir.parent / f"{run_files.WRITTEN_MARKS}-{os.getuid()}")
 
@@ -59,6 +61,16 @@ def _with_kinds(entries: list[Entry], tree: Tree, request: CodeRequest) -> Itera
             yield entry, index.CODE
         elif entry.kind:
             yield entry, entry.kind
+
+
+def _checksums(folder: Path) -> bytes:
+    """Return a list for `sha256sum --check`, less any name that it would need escaped."""
+    lines = []
+    for path in filter(Path.is_file, folder.rglob("*")):
+        name = str(path.relative_to(folder))
+        if name.isprintable() and "\\" not in name:
+            lines.append(f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {name}\n")
+    return os.fsencode("".join(lines))
 
 
 def _joined(fields: list[str]) -> bytes:

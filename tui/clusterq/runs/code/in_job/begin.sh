@@ -5,6 +5,12 @@ export CLUSTERQ_CODE=${BASH_SOURCE[0]%/.clusterq/*} CLUSTERQ_CODE_JOB=$SLURM_JOB
 # A job that was submitted from another has inherited these.
 unset CLUSTERQ_CODE_SHELL CLUSTERQ_CODE_EDITED CLUSTERQ_CODE_SETUP
 
+# A crash of the file system can leave a hook empty, and the job would then run today's files without a word.
+if ! (cd "$CLUSTERQ_CODE/.clusterq" && sha256sum --check --status --strict checksums); then
+    echo "clusterq: error: cannot read the job's frozen code: $CLUSTERQ_CODE is damaged" >&"${clusterq_errors:-2}"
+    exit 1
+fi
+
 # Folders that went while the job waited come back empty, so that it can enter them and put its outputs there.
 # A tree's top is listed with the inode of the folder that held it. If that differs, this node has another disk there.
 while IFS= read -r -d '' clusterq_inode && IFS= read -r -d '' clusterq_folder; do

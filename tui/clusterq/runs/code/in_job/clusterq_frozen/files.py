@@ -28,6 +28,7 @@ class FrozenFiles:
         self._marks = Marks(os.path.dirname(self._run_dir))
         # By the real path of each original: its kind, and the tree's root.
         self._files: dict[str, tuple[str, str]] = {}
+        self._sizes: dict[str, int] = {}
         # The copy of each root.
         self._copies: dict[str, str] = {}
         # The last parts of those paths. By them, nearly every other path is passed over without a system call.
@@ -54,7 +55,7 @@ class FrozenFiles:
             raise ValueError(f"{path} is damaged")
         self._taken = stat(path).st_mtime
         self.surely_before_submit = self._taken - _CLOCK_SLACK
-        root = copy = ""
+        root, copy, size = "", "", 0
         for field in fields:
             kind, text = field[0], field[1:]
             if kind == index.TREE:
@@ -62,6 +63,8 @@ class FrozenFiles:
             elif kind == index.ROOT:
                 root = real_path(text)
                 self._copies[root] = copy
+            elif kind == index.SIZE:
+                size = int(text)
             elif kind == index.CLOSED:
                 self._closed.add(f"{root}/{text}")
             elif kind == index.PRESENT:
@@ -70,6 +73,7 @@ class FrozenFiles:
                 self._outputs.append(f"{root}/{text}")
             else:
                 self._files[f"{root}/{text}"] = (kind, root)
+                self._sizes[f"{root}/{text}"] = size
                 self.names.add(text.rpartition("/")[2])
 
     def __bool__(self) -> bool:
@@ -203,7 +207,15 @@ class FrozenFiles:
 
     def _copy_of(self, real: str) -> str:
         root = self._files[real][1]
-        return self._copies[root] + real[len(root) :]
+        copy = self._copies[root] + real[len(root) :]
+        # No OSError, which a program would take for a missing file of its own.
+        try:
+            is_whole = stat(copy).st_size == self._sizes[real]
+        except FileNotFoundError:
+            raise RuntimeError(f"clusterq: the job's frozen code is gone from {copy}") from None
+        if not is_whole:
+            raise RuntimeError(f"clusterq: the job's frozen code is damaged: {copy} has changed its size")
+        return copy
 
     def _frozen_names_in(self, folder: str) -> "list[str]":
         if not self._names_by_folder:
@@ -237,11 +249,7 @@ class FrozenFiles:
         if self._alike.get(real) == version:
             return True
         copy = self._copy_of(real)
-        try:
-            frozen = stat(copy)
-        except FileNotFoundError:
-            # No OSError, which a program would take for a missing file of its own.
-            raise RuntimeError(f"clusterq: the job's frozen code is gone from {copy}") from None
+        frozen = stat(copy)
         if live.st_size != frozen.st_size:
             return False
         is_untouched = live.st_ctime < self.surely_before_submit and live.st_mtime == frozen.st_mtime

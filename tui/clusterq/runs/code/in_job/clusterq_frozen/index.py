@@ -5,6 +5,7 @@ FILE = "index"
 ROOTS = "roots"
 FOLDERS = "folders"
 SCRIPTS = "scripts"
+CHECKSUMS = "checksums"
 # In the run directory.
 EDITED = "edited"
 # There, of each list of files that had changed. Each path ends in NUL.
@@ -15,7 +16,8 @@ TREE = "T"
 ROOT = "R"
 END = "."
 
-# Then come its files, by kind.
+# Then come its files, by kind, each after its size.
+SIZE = "="
 CODE = "C"
 # This also stands for code that the job's own shell may rewrite.
 UNTRACKED_CODE = "c"
