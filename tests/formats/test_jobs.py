@@ -70,4 +70,4 @@ def test_the_run_directories_open(stored_run):
     for name, states in {"own": ["COMPLETED", "FAILED"], "array": ["FAILED"] * 2}.items():
         assert [job["state"] for job in call_json("jobs", stored_run(name))] == states
     edited = call_json("resubmit", stored_run("edited"), "--dry-run", "--force")
-    assert edited["plan"]["resources"]["time"] == "00:20:00"
+    assert edited["plan"]["resources"]["time"] == "20"

@@ -193,3 +193,9 @@ def test_a_log_without_training_has_no_curves(tmp_path, text):
 def test_a_record_that_starts_at_infinity_is_not_the_loss(tmp_path):
     text = "epoch 1 best_loss inf acc 0.1\nepoch 1: loss improved from inf to 0.5\n"
     assert metrics_of(tmp_path, text).loss is None
+
+
+def test_slurms_own_step_is_not_the_trainings(tmp_path):
+    cancelled = "slurmstepd-a100-1: error: *** STEP 1288.0 ON a100-1 CANCELLED AT 2026-12-31T05:21:37 ***\n"
+    found = metrics_of(tmp_path, f"step 1 loss 2.0\nstep 2 loss 1.0\n{cancelled}")
+    assert (list(found.series), found.progress.step) == (["loss"], 2)

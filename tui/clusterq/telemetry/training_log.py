@@ -98,6 +98,9 @@ class TrainingLog:
     def _add_text(self, text: str, rank: int | None) -> None:
         if self._source.has(text, rank):
             return
+        if text.startswith("slurmstepd"):
+            # It speaks of Slurm's steps, as in `slurmstepd-a100-1: error: *** STEP 12.0 ON a100-1 CANCELLED`.
+            return
         if text.startswith("clusterq_ptq: "):
             # A quantization's progress is in its events, and its figures are in its report.
             return
