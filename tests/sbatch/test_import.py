@@ -49,6 +49,22 @@ def test_ranks_started_by_srun_in_a_container():
     assert "--gpus" not in make_draft(values, Profile(), None).script.partition("\n\n")[0]
 
 
+@pytest.mark.parametrize(
+    ("launch", "is_lifted"),
+    [
+        (f"{LAUNCH} --data /data", False),
+        (LAUNCH.replace("train.py", "/app/train.py --epochs 3"), True),
+        ("srun /opt/bin/python train.py", False),
+        ("srun python -u /app/train.py", True),
+    ],
+)
+def test_a_program_in_the_images_own_folder_still_starts_there(launch, is_lifted):
+    header = HEADER if "torchrun" in launch else HEADER.replace("ntasks-per-node=1", "ntasks-per-node=2")
+    values, _ = imported(header + launch.replace("srun", "srun --container-image=x.sqsh"))
+    assert ("image" in values.get("runtime", {})) == is_lifted
+    assert ("--container-image=x.sqsh" in values["launch"].get("srun_flags", [])) != is_lifted
+
+
 @pytest.mark.parametrize("name", ["generated_launcher", "many_tasks"])
 def test_a_body_that_cannot_be_lifted_stays_as_it_is(name):
     values, remarks = imported(sample(name))

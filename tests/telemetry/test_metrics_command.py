@@ -37,6 +37,8 @@ def test_curves_json_and_csv(tmp_path):
     assert clusterq("metrics", log, "--csv").stdout == "step,loss,lr,val_loss\n1,2.5,0.1,3.0\n2,nan,0.2,\n"
     drawn = clusterq("metrics", log).stdout
     assert all(words in drawn for words in ("Step 2 of 4 (50%)", "not finite at step 2", "┤", "val_loss"))
+    (tmp_path / "first.log").write_text("step 0 loss nan\nstep 1 loss 2\n")
+    assert "not finite at step 0" in clusterq("metrics", tmp_path / "first.log").stdout
     assert "Did you mean loss?" in clusterq("metrics", log, "-s", "los", status=2).stderr
     assert "no file or run directory" in clusterq("metrics", tmp_path / "none.log", status=2).stderr
 

@@ -7,7 +7,7 @@ from clusterq.sbatch.script import Script
 from clusterq.sbatch.shell.model import UNKNOWN_MARK, UnknownValue
 from clusterq.sbatch.slurm_variables import NODE_LIST
 
-_LOOPBACK = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0")
+LOOPBACK = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0")
 _MAX_ITEMS_DEEP = 10
 
 
@@ -31,7 +31,7 @@ def host_of(address: str) -> str:
 
 def host_kind(host: str, script: Script, depth: int = 0) -> HostKind:
     """Tell what a word names, by following its unknown value back to the variable or command that gives it."""
-    if _LOOPBACK.fullmatch(host):
+    if LOOPBACK.fullmatch(host):
         return HostKind.LOOPBACK
     if re.fullmatch(r"[\w.-]+", host, re.ASCII):
         return HostKind.FIXED

@@ -73,17 +73,20 @@ def from_flags(flags: Values) -> list[SlurmOption]:
     if "requeue.enabled" in given:
         options.append(SlurmOption("requeue" if given.pop("requeue.enabled") else "no-requeue"))
     for directive in given.pop("resources.directives", []):
-        words = [directive] if "=" in directive else directive.split(maxsplit=1)
-        tokens = [Token(word, 0) for word in words]
-        parsed = SBATCH.parse(tokens)
-        if parsed.mistakes or parsed.end < len(tokens):
-            raise BadInput(
-                f"--directive {directive} is not one sbatch option.", "Write it as in --directive=--nice=10."
-            )
-        options += parsed.options
+        options += _options_in(directive)
     if given:
         raise BadInput(
             f"A script is submitted unchanged, so {next(iter(given))} cannot be set; only sbatch's own flags can.",
             "Edit the script, or turn it into a plan with `clusterq import`.",
         )
     return options
+
+
+def _options_in(directive: str) -> list[SlurmOption]:
+    words = [directive] if "=" in directive else directive.split(maxsplit=1)
+    parsed = SBATCH.parse([Token(word, 0) for word in words])
+    if parsed.mistakes or parsed.end < len(words):
+        raise BadInput(
+            f"--directive {directive} is not one sbatch option.", "Write it as in --directive=--nice=10."
+        )
+    return parsed.options

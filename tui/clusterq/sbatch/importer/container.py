@@ -1,9 +1,12 @@
 """pyxis's and Apptainer's words as a plan's image and mounts, where the plan would start it in the same way."""
 
+from pathlib import PurePosixPath
+
 from clusterq.sbatch.importer.known_text import changes_folder, known_text
 from clusterq.sbatch.importer.result import Imported
 from clusterq.sbatch.script import Script
 from clusterq.sbatch.shell.model import Command
+from clusterq.sbatch.shell.wrappers import PYTHON
 
 _VARIABLES_WIN = "In the plan's container, the variables that the script exports win over the image's."
 
@@ -11,12 +14,8 @@ _VARIABLES_WIN = "In the plan's container, the variables that the script exports
 def take_pyxis(script: Script, flags: dict[str, str | None], imported: Imported) -> None:
     """Move pyxis's flags into the plan, unless the container starts in another folder than the job's."""
     chdir, workdir = script.request.value("chdir"), flags.get("container-workdir")
-    program = next((word for word in imported.keys["command"][1:] if not word.startswith("-")), "")
-    if workdir:
-        starts_alike = workdir == chdir
-    else:
-        # A program that is named by its full path does not depend on the folder.
-        starts_alike = program.startswith("/") or imported.keys["command"][0].startswith("/")
+    # A program that is named by its full path does not depend on the folder.
+    starts_alike = workdir == chdir if workdir else _program_of(imported.keys["command"]).startswith("/")
     if not flags.get("container-image") or changes_folder(script) or not starts_alike:
         return
     flags.pop("container-workdir", None)
@@ -24,6 +23,12 @@ def take_pyxis(script: Script, flags: dict[str, str | None], imported: Imported)
     imported.keys |= {"runtime.image": flags.pop("container-image"), "runtime.container": "pyxis"}
     imported.add("runtime.mounts", *filter(None, (flags.pop("container-mounts", None) or "").split(",")))
     imported.add("runtime.pass_env", *filter(None, (flags.pop("container-env", None) or "").split(",")))
+
+
+def _program_of(command: list[str]) -> str:
+    """Return the file or module that the command runs, behind Python and its options."""
+    words = command[1:] if PYTHON.fullmatch(PurePosixPath(command[0]).name) else command
+    return next((word for word in words if not word.startswith("-")), "")
 
 
 def take_apptainer(script: Script, launch: Command, imported: Imported) -> bool:
@@ -40,11 +45,8 @@ def take_apptainer(script: Script, launch: Command, imported: Imported) -> bool:
             uses_gpus = True
         else:
             return False
-    if (
-        not words
-        or not words[0].endswith(".sif")
-        or uses_gpus != bool(imported.keys["resources.gpus_per_node"])
-    ):
+    has_gpus = bool(imported.keys["resources.gpus_per_node"])
+    if not words or not words[0].endswith(".sif") or uses_gpus != has_gpus:
         return False
     imported.keys |= {"runtime.image": words[0], "runtime.mounts": mounts}
     imported.remark(_VARIABLES_WIN)

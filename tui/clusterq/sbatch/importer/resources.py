@@ -14,6 +14,7 @@ _COUNTS = ("nodes", "ntasks-per-node", "cpus-per-task")
 _TEXTS = (
     "partition account qos mem time constraint exclude nodelist reservation dependency array output error"
 )
+_ABOUT_THE_SUBMIT = ("wait", "parsable", "test-only", "wrap")
 KEYS = {
     "job-name": "name",
     "chdir": "launch.workdir",
@@ -58,9 +59,7 @@ def is_valid(key: str, value: object) -> bool:
 
 
 def _keep(option: SlurmOption, imported: Imported) -> None:
-    if option.name in ("wait", "parsable", "test-only", "wrap") or not is_valid(
-        "resources.directives", [option.word]
-    ):
+    if option.name in _ABOUT_THE_SUBMIT or not is_valid("resources.directives", [option.word]):
         imported.remark(f"{option.word} is left out: a plan cannot hold it.", option.line)
         return
     imported.add("resources.directives", option.word)

@@ -25,16 +25,18 @@ def take_ranks(script: Script, program: Command, imported: Imported) -> None:
     if imported.keys["resources.gpus_per_node"] > tasks or not PYTHON.fullmatch(program.name):
         raise CannotImport("the program may start ranks of its own", program.line)
     for assignment in script.trace.assignments:
-        value = assignment.variable.value.text
-        if assignment.name in _RANK_VARIABLES and not script.is_variable(
-            value, _RANK_VARIABLES[assignment.name]
-        ):
-            raise CannotImport(f"it sets {assignment.name} in a way of its own", assignment.variable.line)
-        if assignment.name == "WORLD_SIZE" and not _is_task_count(script, assignment.variable.value, tasks):
-            raise CannotImport("it sets WORLD_SIZE in a way of its own", assignment.variable.line)
+        name, variable = assignment.name, assignment.variable
+        if name in TASK_VARIABLES and not _is_as_in_a_plan(script, name, variable.value, tasks):
+            raise CannotImport(f"it sets {name} in a way of its own", variable.line)
     imported.keys |= {"launch.launcher": "srun", "resources.ntasks_per_node": tasks}
     imported.keys["command"] = words[1:] if words[0] == "exec" else words
     imported.remark("Each task gets its own RANK, LOCAL_RANK and WORLD_SIZE from clusterq.", program.line)
+
+
+def _is_as_in_a_plan(script: Script, name: str, value: Word, tasks_per_node: int) -> bool:
+    if name == "WORLD_SIZE":
+        return _is_task_count(script, value, tasks_per_node)
+    return script.is_variable(value.text, _RANK_VARIABLES[name])
 
 
 def _is_task_count(script: Script, value: Word, tasks_per_node: int) -> bool:

@@ -17,6 +17,7 @@ from clusterq.plan.launchers.base import flag_name
 from clusterq.plan.launchers.ray import RAY
 from clusterq.plan.model import Plan
 from clusterq.plan.secrets import redact
+from clusterq.sbatch.hosts import LOOPBACK
 from clusterq.sbatch.launchers import LauncherCall, find_launcher, launcher_in, read_launcher
 from clusterq.sbatch.shell.model import UNKNOWN_MARK, Command, Trace, Word
 from clusterq.sbatch.shell.wrappers import MENTIONS, PYTHON
@@ -29,7 +30,6 @@ _STEP_TOOLS = ("srun", "mpirun", "mpiexec", "mpiexec.hydra", "orterun", "horovod
 _WITH_RUN = ("colossalai", "fabric", "tune")
 _FILE_TOOLS = ("cp", "mv", "ln", "rm", "cat", "tar", "rsync", "git", "sed", "chmod")
 _MAX_WRAPPER_WORDS = 40
-_OWN_MACHINE = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0)(:.*)?")
 _OWN_NAME = ("hostname", "HOSTNAME", "SLURMD_NODENAME")
 _SAME_ON_EACH_NODE = ("LOCAL_RANK", "SLURM_LOCALID")
 _QUESTIONS = (["--help"], ["-h"], ["--version"], ["-V"])
@@ -158,7 +158,7 @@ def _why_apart(launcher: LauncherCall, nodes: int, trace: Trace) -> str | None:
         return "is not told the number of nodes"
     if count.isdecimal() and count != str(nodes):
         return f"is told that the number of nodes is {count}"
-    if not address or _OWN_MACHINE.fullmatch(address):
+    if not address or LOOPBACK.fullmatch(address.partition(":")[0]):
         return "is not told the first node's address"
     if comes_from(address, _OWN_NAME):
         return "is told each node's own address in place of the first node's"
