@@ -27,6 +27,13 @@ def counts_of(job):
     return sorted(re.findall(r"counts (.*)", log_of(job)))
 
 
+def test_a_job_moves_between_partitions_every_time(sandbox):
+    job_id = held()["job_id"]
+    for partition in ["all", "gpu"] * 4:
+        call("edit", job_id, f"--partition={partition}")
+        assert job_field(job_id, "Partition") == partition
+
+
 def test_a_job_runs_with_more_or_fewer_nodes_and_gpus(sandbox):
     grown, shrunk = held(shell=SAY_COUNTS), held("-N2", "--gpus-per-node=2", "-c3", shell=SAY_COUNTS)
     by_scontrol = held(shell=SAY_COUNTS)

@@ -27,8 +27,9 @@ _TEXTS = {
 _COUNTS = ("nodes", "ntasks_per_node", "cpus_per_task")
 # What users write there could pass for a field.
 _FREE_TEXT = re.compile(r"\b(?:JobName|Command|SubmitLine|WorkDir|Std\w+|\w*Comment|Extra)=.*")
-# Without accounting, newer controllers refuse a new partition at random, before they have changed anything.
-_TRIES = 8
+# For a new partition the controller looks up the job's association. Without accounting it finds none, and returns
+# whatever errno its thread last had, before it has changed anything. On 26.05 that is EAGAIN about six times in seven.
+_TRIES_TO_MOVE = 60
 _GRES_PREFIX = re.compile(r"^gres[:/]")
 
 
@@ -174,13 +175,14 @@ def updates_fully() -> bool:
 
 
 def moves_jobs() -> bool:
-    """Tell whether a new partition can be counted on. Without accounting, 26.05 refuses every try."""
+    """Tell whether a new partition can be counted on. Without accounting, 26.05 takes it only by chance."""
     return scontrol.release() < (25, 0) or scontrol.keeps_accounts()
 
 
 def update_job(job_id: str, settings: list[str]) -> None:
     """Send one update. If Slurm refuses one setting, it may have taken others."""
-    for tries_left in reversed(range(_TRIES)):
+    is_move = any(setting.startswith(("Partition=", "Account=")) for setting in settings)
+    for tries_left in reversed(range(_TRIES_TO_MOVE if is_move else 1)):
         try:
             commands.run("scontrol", "update", f"JobId={job_id}", *settings)
             return
