@@ -4,23 +4,15 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from clusterq.base.text import printable
+from clusterq.base.text import printable, some_of
 from clusterq.base.units import counted, format_bytes
 from clusterq.runs.code.record import CodeRecord
 from clusterq.services.code import JobCode
+from clusterq.views.compare.diff import patch_line
 
 _PATHS_SHOWN = 8
 # A view is laid out whole, and a diff may have megabytes.
 _DIFF_LINES_SHOWN = 2_000
-_LINE_STYLES = {
-    "diff ": "bold",
-    "+++ ": "dim",
-    "--- ": "dim",
-    "index ": "dim",
-    "@@": "cyan",
-    "+": "green",
-    "-": "red",
-}
 
 
 def summary_view(code: JobCode) -> RenderableType:
@@ -32,9 +24,9 @@ def summary_view(code: JobCode) -> RenderableType:
         commit = record.other_commits.get(folder, "")
         rows.append(("With", f"{folder} at {commit[:12]}" if commit else folder))
     left_out = [f"{path} ({reason})" for path, reason in record.left_out.items()]
-    rows.append(("Left out", _some_of(left_out)))
+    rows.append(("Left out", some_of(left_out, _PATHS_SHOWN)))
     if code.changed_files:
-        names = _some_of([path.removeprefix(f"{record.root}/") for path in code.changed_files])
+        names = some_of([path.removeprefix(f"{record.root}/") for path in code.changed_files], _PATHS_SHOWN)
         rows.append(
             ("Changed", f"{names} since the submit; whatever read them in place got the later version")
         )
@@ -56,11 +48,6 @@ def summary_view(code: JobCode) -> RenderableType:
                 Text(label), Text(printable(value), "yellow" if label in ("Note", "Changed") else "")
             )
     return table
-
-
-def _some_of(paths: list[str]) -> str:
-    more = ", and more" if len(paths) > _PATHS_SHOWN else ""
-    return ", ".join(paths[:_PATHS_SHOWN]) + more
 
 
 def _how_it_ran(record: CodeRecord) -> str:
@@ -88,8 +75,8 @@ def patch_view(patch: str) -> Text:
     lines = patch.rstrip("\n").split("\n")
     text = Text(overflow="fold")
     for line in lines[:_DIFF_LINES_SHOWN]:
-        style = next((style for start, style in _LINE_STYLES.items() if line.startswith(start)), "")
-        text.append(printable(line[:1000].expandtabs(4)) + "\n", style)
+        shown, style = patch_line(line[:1000])
+        text.append(f"{shown}\n", style)
     if len(lines) > _DIFF_LINES_SHOWN:
         text.append(f"… and {len(lines) - _DIFF_LINES_SHOWN:,} more lines", "yellow")
     text.rstrip()
