@@ -92,8 +92,9 @@ def test_a_job_that_went_on_after_a_resubmit_still_waits_when_both_run_again(san
     later = submit_shell("true", f"--after={first}", *QUICK)["job_id"]
     end("first", 1)
     wait_for_state(first, "FAILED")
-    end("first", 0)
     second = clusterq_json("resubmit", first)["job_id"]
+    assert "It keeps" not in clusterq("resubmit", later, "--replace", "--dry-run").stderr
+    end("first", 0)
     wait_for_state(later, "COMPLETED")
 
     # Slurm dropped its dependency because it was met, which is no change by the user.

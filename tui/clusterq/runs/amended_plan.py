@@ -45,14 +45,14 @@ def amended(run: Run, job_id: str = "") -> Amended:
     for task in tasks:
         counts.update(_changes_of(run, known, task))
     kept = [change for change, count in counts.items() if 2 * count > len(tasks)]
-    changes = _with_after_apart(run, {change.key: change.value for change in kept})
+    changes = _with_after_apart(run, known, {change.key: change.value for change in kept})
     defaulted = [key for key in run.defaulted if key not in changes]
     defaulted += [change.key for change in kept if change.is_default]
     left_out = {change.key for change in counts if not change.is_default} - changes.keys()
     return Amended(changes, defaulted, sorted(left_out))
 
 
-def _with_after_apart(run: Run, changes: Changes) -> Changes:
+def _with_after_apart(run: Run, known: KnownRequests, changes: Changes) -> Changes:
     """Take out of a changed dependency the terms that `after` puts there. If none is left, `after` was dropped."""
     text = changes.get("resources.dependency")
     if not isinstance(text, str) or not read_links(run.folder).after:
@@ -61,6 +61,10 @@ def _with_after_apart(run: Run, changes: Changes) -> Changes:
     own = own_terms(run, whole)
     if own == whole:
         return {"after": ""} | changes
+    submitted = known.after(item for item in known.concerning(None) if item.by == "submit")
+    if "dependency" in submitted and own == own_terms(run, parse_dependency(submitted["dependency"])):
+        # Only `after` has moved, to a resubmit of the job that it names.
+        return {key: value for key, value in changes.items() if key != "resources.dependency"}
     return changes | {"resources.dependency": str(own)}
 
 
