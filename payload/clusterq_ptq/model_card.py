@@ -43,11 +43,13 @@ def _metadata(report: Report) -> str:
     for key in ("license", "license_name", "license_link"):
         if value := getattr(source, key):
             fields[key] = value
-    bases = [
-        name for name in (source.base_model or report.model, source.adapter) if name and _is_on_hub(name)
-    ]
-    if bases:
-        fields |= {"base_model": bases, "base_model_relation": "quantized"}
+    base = source.base_model or report.model
+    if source.adapter and _is_on_hub(source.adapter):
+        fields |= {"base_model": [source.adapter], "base_model_relation": "quantized"}
+    elif base and _is_on_hub(base):
+        # The hub lists a model's quantizations as that same model, which it is not with an adapter merged.
+        relation = "finetune" if source.adapter else "quantized"
+        fields |= {"base_model": [base], "base_model_relation": relation}
     fields["tags"] = ["quantized", "clusterq"]
     return f"---\n{yaml.safe_dump(fields, sort_keys=False)}---"
 
@@ -88,7 +90,8 @@ def _weight_formats(report: Report) -> str:
     groups = Counter(group.format or "unquantized" for group in report.sensitivity)
     if len(groups) < 2:
         return report.weight_format or "unquantized"
-    return ", ".join(f"{name} in {count} groups of layers" for name, count in groups.most_common())
+    counts = ", ".join(f"{count} {name}" for name, count in groups.most_common())
+    return f"{groups.total()} groups of layers: {counts}"
 
 
 def _size(report: Report) -> str | None:

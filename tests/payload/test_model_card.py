@@ -36,6 +36,17 @@ def test_the_hub_reads_the_card_and_it_says_how_the_export_was_made():
         assert fact in card.text
 
 
+def test_the_hub_does_not_list_a_merged_adapter_as_a_quantization_of_its_base():
+    for adapter, expected in [
+        (None, (["lab/base"], "quantized")),
+        ("/runs/bot", (["lab/base"], "finetune")),
+        ("lab/bot", (["lab/bot"], "quantized")),
+    ]:
+        report = replace(REPORT, source=SourceReport(base_model="lab/base", adapter=adapter))
+        data = ModelCard(model_card(report)).data
+        assert (data.base_model, data.base_model_relation) == expected
+
+
 def test_the_card_names_no_local_folder_and_shows_names_as_text():
     local = replace(
         REPORT,
