@@ -10,12 +10,14 @@ import typer
 from clusterq.base.findings import Finding, errors_in
 from clusterq.base.text import printable
 from clusterq.base.units import counted
-from clusterq.cli.options import JsonFlag, ScriptArgument
+from clusterq.cli.options import JsonFlag
 from clusterq.cli.output import out, print_findings, print_findings_in, print_json, say
 
 
 def check(
-    script: ScriptArgument,
+    script: Annotated[
+        Path, typer.Argument(metavar="SCRIPT", help="An sbatch script, or a plan.", show_default=False)
+    ],
     cluster: Annotated[
         bool,
         typer.Option("--cluster/--no-cluster", help="Also ask Slurm, if there is one, about the request."),

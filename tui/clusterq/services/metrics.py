@@ -20,6 +20,7 @@ def read_metrics(source: str, patterns: list[str]) -> tuple[Metrics, list[str]]:
     """Return the metrics, and sentences on what the user should know of them."""
     compiled = [_compile(pattern) for pattern in patterns]
     path, notes = Path(source), []
+    hint = "If it prints some, name them with --pattern, as in 'L=(?P<loss>\\S+)'."
     is_job = means_job(source, lambda folder: bool(find_event_files([folder], since=0, until=None)))
     if not is_job and os.path.lexists(path):
         reader = MetricsReader(None, _files_at(path), compiled, max_points=_MAX_POINTS, is_complete=True)
@@ -35,11 +36,13 @@ def read_metrics(source: str, patterns: list[str]) -> tuple[Metrics, list[str]]:
         nothing = (
             f"Job {job.id} is {job.state}, and no metrics of its own were found in {parts[0].log_path()}."
         )
+        if parts[0].run and parts[0].run.workload == "quantize":
+            hint = f"A quantization's figures are in `clusterq report {job.id}`."
         if tasks := tasks_in_words(parts):
             notes.append(f"These are the metrics of {job.id}. {tasks} Name another task to see its own.")
     metrics = reader.poll()
     if not metrics.series:
-        notes.append(f"{nothing} If it prints some, name them with --pattern, as in 'L=(?P<loss>\\S+)'.")
+        notes.append(f"{nothing} {hint}")
     elif metrics.is_sampled:
         notes.append(
             "The log is long, so its middle was sampled. Its end and the loss's spikes are all there."
