@@ -120,6 +120,16 @@ def test_reading_some_rows_for_the_solver_copies_only_those():
     assert peak_bytes(lambda: weights.read([0], rows)) < gate.nbytes / 4
 
 
+def test_the_searchs_residuals_take_what_the_estimate_counts(monkeypatch):
+    from clusterq_ptq.runtime.ranks import Ranks
+    from clusterq_ptq.search import compensation
+
+    monkeypatch.setattr(compensation, "WIDEST_PRICED_BLOCK", 32)
+    inputs = torch.randn(512, 64, dtype=torch.bfloat16)
+    peak = peak_bytes(lambda: compensation.residuals(inputs, Ranks(0, 1, torch.device("cpu")), 0.25))
+    assert peak < inputs.nbytes + 3.2 * (4 * 512 * 32)
+
+
 def test_the_sharded_loader_hands_out_one_layer_at_a_time():
     from clusterq_ptq.pipelines import whole_model
 

@@ -170,11 +170,15 @@ class LayerMemory:
         widths = sum(rows + 2 * columns for rows, columns in layer.dense)
         widths += self._chosen * sum(rows + 2 * columns for rows, columns in layer.expert)
         logged = tokens * (element * widths + 4 * self._token)
-        pooled = tokens * (self._chosen if layer.expert else 1) * self._widest_input
-        hessians = 3 * _FP32 * min(self._widest_input, WIDEST_PRICED_BLOCK) ** 2 + 10 * pooled
+        pooled_tokens = tokens * (self._chosen if layer.expert else 1)
+        pooled = pooled_tokens * self._widest_input
+        # The inputs are joined, and their residuals are worked out a block at a time.
+        width = min(self._widest_input, WIDEST_PRICED_BLOCK)
+        block, hessian = _FP32 * pooled_tokens * width, _FP32 * width**2
+        residuals = 2 * element * pooled + max(3 * hessian + block, hessian + 3 * block)
         weight = max(layer.largest_matrix, layer.experts * max(map(math.prod, layer.expert), default=0))
         rounding = element * (weight + pooled) + 20 * min(weight, 2**25)
-        return Step(logged + max(hessians, rounding, self._backward()))
+        return Step(logged + max(residuals, rounding, self._backward()))
 
     def _solving(self, forward: float) -> Iterator[Step]:
         """Yield the steps of the methods that sum a Hessian for each group of weights and then solve with it."""
