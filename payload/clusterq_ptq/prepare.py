@@ -11,13 +11,14 @@ from clusterq_ptq.runtime.ranks import Ranks
 from clusterq_ptq.sources.locate import Located, locate, locate_again
 from clusterq_ptq.sources.source import Source
 from clusterq_ptq.spec.errors import JobRefused
-from clusterq_ptq.spec.export_folder import check_is_spared
+from clusterq_ptq.spec.export_folder import check_is_spared, workspace_of
 from clusterq_ptq.spec.options import Options
 from clusterq_ptq.spec.receipt import Receipt
 from clusterq_ptq.spec.run_files import REPORT
 from clusterq_ptq.spec.source.files import CONFIG, path_of
 from clusterq_ptq.spec.source.remote_code import missing_code
 from clusterq_ptq.spec.source.side_files import side_files
+from clusterq_ptq.storage.nfs import forget_absence
 from clusterq_ptq.storage.publishing import earlier_receipt
 from clusterq_ptq.storage.workspace import Save, Workspace, is_requeued
 
@@ -63,6 +64,8 @@ def prepare(options: Options, recipe: Recipe, ranks: Ranks, workspace: Workspace
     )
     if isinstance(first, Receipt):
         return first
+    # Every rank looked for the workspace at its start, before rank 0 made it.
+    forget_absence(workspace_of(options.export_dir))
     workspace.attach(first.fingerprint, first.lease_token)
     relocated = ranks.on_each_node(lambda: _on_node(first, options, ranks, opener), downloads=True)
     return Prepared(opener.open(relocated or first.located), first.samples, first.resumed)

@@ -272,3 +272,19 @@ def test_a_job_that_lost_its_lease_touches_nothing(tmp_path):
         stalled.publish()
     stalled.leave()
     assert stalled.checkpoint.exists()
+
+
+def test_a_node_that_remembers_the_workspace_as_missing_still_finds_it(job, tmp_path, monkeypatch):
+    """As on NFS, the name stays missing until the folder that holds it is opened."""
+    opened, real_open, real_is_dir = set(), os.open, Path.is_dir
+
+    def open_and_note(path, *args, **kwargs):
+        opened.add(path)
+        return real_open(path, *args, **kwargs)
+
+    def is_dir(path):
+        return real_is_dir(path) and (path.name != "checkpoint" or tmp_path in opened)
+
+    monkeypatch.setattr(os, "open", open_and_note)
+    monkeypatch.setattr(Path, "is_dir", is_dir)
+    assert job("--recipe=none", "--no-eval", "--no-verify").here().status == 0
