@@ -21,7 +21,8 @@ def serve_hub(root, fault=lambda _request: None):
     """Gives the endpoint. `root/OWNER/NAME` is a repository.
 
     For one with a history, that is a link to `root/OWNER/NAME@COMMIT`, and so is `NAME@TAG`.
-    `fault` gets each request's handler, and may give a status and headers to answer with instead.
+    `fault` gets each request's handler, and may give a status and headers to answer with instead,
+    and no body.
     """
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.root, server.fault = root, fault
@@ -91,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, status, body, headers):
         self.send_response(status)
-        for name, value in {**headers, "X-Repo-Commit": self.commit, "Content-Length": len(body)}.items():
+        for name, value in {"X-Repo-Commit": self.commit, "Content-Length": len(body), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":

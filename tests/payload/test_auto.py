@@ -71,6 +71,10 @@ def misled(monkeypatch):
     return mislead
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def formats(run):
     return {group["name"]: group["format"] for group in run.report["sensitivity"]}
 
@@ -149,11 +153,23 @@ def test_stops_anywhere_give_the_same_export(auto, finished):
     assert differing_tensors(run.export, finished(BUDGET, PLAIN).export) == []
 
 
-@pytest.mark.slow
-def test_a_search_whose_record_is_damaged_starts_afresh(auto, finished):
-    run = auto(BUDGET, PLAIN, stop_at=SENSITIVITY_STEPS + 1).here()
-    (record,) = run.hidden.glob("*/search.json")
-    record.write_bytes(bytes(record.stat().st_size))
+def with_zeros(content):
+    return content[:-300] + bytes(200) + content[-100:]
+
+
+@pytest.mark.parametrize(
+    ("steps", "name", "damage"),
+    [
+        (SENSITIVITY_STEPS + 1, "try-1/checkpoint/*.safetensors", with_zeros),
+        slow(SENSITIVITY_STEPS + 1, "search.json", lambda content: bytes(len(content))),
+        slow(SENSITIVITY_STEPS + 1, "search.json", lambda content: content.replace(b': "w4', b': "w8')),
+        slow(4, "sensitivity-*/activations/costs-*.json", lambda content: bytes(len(content))),
+    ],
+)
+def test_a_damaged_save_is_made_again(auto, finished, steps, name, damage):
+    run = auto(BUDGET, PLAIN, stop_at=steps).here()
+    (saved,) = run.hidden.glob(f"*/{name}")
+    saved.write_bytes(damage(saved.read_bytes()))
     assert run.again().here().status == 0
     assert run.report["calibration"]["resumed_layers"] == 0
     assert differing_tensors(run.export, finished(BUDGET, PLAIN).export) == []
@@ -217,10 +233,6 @@ def test_masks_of_bytes_in_the_source_do_not_keep_the_budget_from_being_checked(
     report = auto(PLAIN, model=folder).here().report
     assert report["limit_unchecked"] is None
     assert 0 < report["quality"]["kl"] <= 0.05
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

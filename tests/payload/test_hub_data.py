@@ -159,6 +159,22 @@ def test_a_stream_that_breaks_gives_all_its_rows_or_none(hub):
     assert hub.read(*FRENCH).startswith("1: The hub answered 500")
 
 
+def test_a_connection_that_drops_within_a_file_loses_no_row(hub):
+    # The first request takes 15 MiB, so it is a later one that fails.
+    lines = [f"{number:03} {'x' * 100_000}" for number in range(170)]
+    (hub.root / "lab/books").mkdir()
+    (hub.root / "lab/books/train.txt").write_text("\n".join(lines))
+    left = iter(range(8))
+
+    def drop(request):
+        is_late = not request.headers.get("Range", "bytes=0-").startswith("bytes=0-")
+        return is_late and next(left, None) is not None and (206, {"Content-Length": 100})
+
+    hub.fault = drop
+    assert hub.read("--dataset=lab/books", "--calib-size=100") == lines
+    assert next(left, None) is None
+
+
 def test_a_rate_limit_is_waited_out(hub):
     news = named_datasets()["cnn_dailymail"]
     table = hub.root / news["repo"] / news["files"][0]

@@ -10,11 +10,13 @@ from clusterq_ptq.spec.data.hub import (
     DEFAULT_SPLIT,
     Card,
     check_split,
+    fetch_command,
     fetched_folder,
     matching,
     pinned_revision,
     repository_of,
 )
+from clusterq_ptq.spec.hub_faults import HubBusy
 from clusterq_ptq.spec.options import Options
 
 # Data may be terabytes long, and sorted by topic. So a part of it is read, from all over.
@@ -56,10 +58,13 @@ def named_folder(options: Options) -> Path:
 
 def streamed_records(options: Options, for_evaluation: bool) -> Iterator[tuple[str, Any]]:
     """Return what `datasets` reads of a hub data set or a folder. Each record comes with its place."""
-    from datasets import load_dataset
+    import datasets
 
+    # Its second try goes on behind what the failed read has consumed, and so loses rows without a word.
+    # The hub's client, below it, repeats a request safely.
+    datasets.config.STREAMING_READ_MAX_RETRIES = 1
     config, split = options.dataset_config, options.dataset_split
-    splits = load_dataset(name=config, streaming=True, **_location(options))
+    splits = datasets.load_dataset(name=config, streaming=True, **_location(options))
     if not split and for_evaluation:
         split = next(name for name in (*_EVALUATION_SPLITS, *splits) if name in splits)
     split = split or DEFAULT_SPLIT
@@ -67,8 +72,13 @@ def streamed_records(options: Options, for_evaluation: bool) -> Iterator[tuple[s
     data = splits[split]
 
     def records_of(index: int) -> Iterator[tuple[str, Any]]:
-        for number, record in enumerate(data.shard(data.num_shards, index), 1):
-            yield f"shard {index + 1}, row {number}", record
+        try:
+            for number, record in enumerate(data.shard(data.num_shards, index), 1):
+                yield f"shard {index + 1}, row {number}", record
+        except ConnectionError as error:
+            fetch = fetch_command(options.dataset, config, pinned_revision(options.dataset, options.pin))
+            cause = f"The hub broke off while it sent the data set {options.dataset}."
+            raise HubBusy(cause, f"Run the job again, or first run `{fetch}`.") from error
 
     return spread([records_of(index) for index in range(data.num_shards)])
 

@@ -93,7 +93,8 @@ class _Search:
             number = len(state.attempts)
             job.events.say(f"try {number + 1}: {describe(choice, self._state.costs)}")
             outcome = self._try(number, choice, outcomes.get(number - 1))
-            state.attempts.append(_attempt(choice, outcome))
+            restart_layers = job.ranks.on_rank_zero(lambda: self._restart_layers(len(state.attempts)))
+            state.attempts.append(replace(_attempt(choice, outcome), restart_layers=restart_layers))
             state.pending = None
             job.ranks.on_rank_zero(self._save)
             if outcome.validation.rejection:
@@ -101,6 +102,10 @@ class _Search:
             outcomes[number] = outcome
 
         best = best_attempt(state.attempts)
+        # An earlier try's files have lain there for as long as the later ones took.
+        is_earlier = best in outcomes and best < len(state.attempts) - 1
+        if is_earlier and job.ranks.on_rank_zero(lambda: job.workspace.is_damaged(_step(best))):
+            del outcomes[best]
         # After a stop the files are there, but what the report says of them has to be measured again.
         outcome = outcomes.get(best) or self._try(best, state.attempts[best].choice, None)
         job.workspace.enter_step(_step(best))
@@ -135,7 +140,8 @@ class _Search:
         """Return the next choice, and save it before any of its layers is. Rank 0 does this."""
         state, workspace = self._state, self._job.workspace
         if state.attempts:
-            restarts = {number: self._restart_layers(number) for number in range(len(state.attempts))}
+            # The choice goes by what was saved, and not by what is left of it, so that damage cannot change it.
+            restarts = {number: state.attempts[number].restart_layers for number in self._kept_tries}
             state.pending = self._chooser.next(state.attempts, restarts)
         else:
             try:
@@ -146,6 +152,12 @@ class _Search:
                 raise
         self._save()
         return state.pending
+
+    @property
+    def _kept_tries(self) -> list[int]:
+        """Return the numbers of the best try and the last."""
+        attempts = self._state.attempts
+        return [best_attempt(attempts), len(attempts) - 1] if attempts else []
 
     def _restart_layers(self, number: int) -> list[int]:
         """Return the counts of a try's layers from which another can go on. That takes their activations."""
@@ -160,8 +172,8 @@ class _Search:
         workspace, attempts = self._job.workspace, self._state.attempts
         workspace.write_search(asdict(self._state))
         workspace.drop_step(self._sensitivity_step)
-        for number in range(len(attempts) - 1):
-            if number != best_attempt(attempts):
+        for number in range(len(attempts)):
+            if number not in self._kept_tries:
                 workspace.drop_step(_step(number))
 
     def _try(self, number: int, choice: Choice, earlier: Outcome | None) -> Outcome:
@@ -178,8 +190,6 @@ class _Search:
         save = workspace.open_step(_step(number))
         if save.layers_done or choice.kept_try is None:
             return save
-        if choice.kept_layers not in self._restart_layers(choice.kept_try):
-            return save  # Those files are damaged or gone, and are made again.
         return workspace.start_from(_step(choice.kept_try), choice.kept_layers)
 
     def _recipe(self, choice: Choice) -> Recipe:

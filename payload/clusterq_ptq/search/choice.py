@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from clusterq_ptq.search import knapsack
 from clusterq_ptq.search.knapsack import Item
@@ -75,6 +75,8 @@ class Attempt:
     kl: float | None = None
     # The loss of quality over what is allowed, by the limit that it comes nearest to. None if none was checked.
     excess: float | None = None
+    # The counts of its first layers from which another try can go on.
+    restart_layers: list[int] = field(default_factory=list)
 
 
 class Chooser:

@@ -17,7 +17,6 @@ A search has several steps, each of which saves like a job of its own:
 """
 
 import contextlib
-import json
 import os
 import shutil
 import tempfile
@@ -28,7 +27,13 @@ from typing import Any
 from clusterq_ptq.spec.errors import JobError, JobRefused
 from clusterq_ptq.spec.export_folder import check_content, check_place, files_of_export, workspace_of
 from clusterq_ptq.spec.receipt import read_receipt, receipt_path
-from clusterq_ptq.storage.files import files_under, flush_to_disk, write_json
+from clusterq_ptq.storage.files import (
+    checksums,
+    files_under,
+    flush_to_disk,
+    read_checked_json,
+    write_checked_json,
+)
 from clusterq_ptq.storage.lease import Lease
 from clusterq_ptq.storage.permissions import copy_access, give_files_default_access
 
@@ -44,6 +49,14 @@ class Save:
     format: int = SAVE_FORMAT
     # Earlier saves that are kept whole, as JSON, for a later step of a search to start from.
     restart_points: list[dict[str, Any]] = field(default_factory=list)
+    checksums: dict[str, int] = field(default_factory=dict)  # of `files`
+
+    def is_intact(self, folder: Path) -> bool:
+        """Read all its files. That takes long, so it is left until they are to be used."""
+        expected = dict(self.checksums)
+        for point in self.restart_points:
+            expected |= point.get("checksums", {})
+        return checksums(folder, list(expected)) == expected
 
     @property
     def all_files(self) -> dict[str, int]:
@@ -67,6 +80,8 @@ class Workspace:
         self._scratch: Path | None = None
         self._step = ""
         self._restart_points: list[dict[str, Any]] = []
+        # Those of the last save. A finished layer's file is in every later one, and is read only once.
+        self._checksums: dict[str, int] = {}
         # The pipeline also saves when this many layers are done, and those saves are kept.
         self.restart_layers: tuple[int, ...] = ()
         self.lease = Lease(self._root / "lease")
@@ -131,15 +146,24 @@ class Workspace:
         """Return the last save of one step of a search. Rank 0 does this, and then every rank enters the step."""
         self._step = step
         save = _keep_only_last_save(self.folder)
-        self._restart_points = save.restart_points
-        for folder in (self.checkpoint, self.activations):
-            folder.mkdir(parents=True, exist_ok=True)
+        if not save.is_intact(self.folder):
+            shutil.rmtree(self.folder)
+            save = Save()
+        self._restart_points, self._checksums = save.restart_points, save.checksums
+        self.checkpoint.mkdir(parents=True, exist_ok=True)
+        self.activations.mkdir(mode=0o700, exist_ok=True)  # The samples' text can be worked out from them.
         # From the start, so that files inherit its group and ACL, and a private model is never in the open.
         self._copy_access()
         return save
 
     def enter_step(self, step: str, restart_layers: tuple[int, ...] = ()) -> None:
         self._step, self.restart_layers = step, restart_layers
+
+    def is_damaged(self, step: str) -> bool:
+        folder = self.job_folder / step
+        if save := _read_save(folder):
+            return not save.is_intact(folder)
+        return (folder / "saved.json").exists() or not folder.exists()
 
     def restart_points_of(self, step: str) -> list[Save]:
         save = _read_save(self.job_folder / step)
@@ -148,16 +172,21 @@ class Workspace:
     def start_from(self, step: str, layers_done: int) -> Save:
         """Make a restart point of another step the first save of this one. Rank 0 does this.
 
-        The files are copied, since some cluster file systems have no hard links between folders.
+        If its files are damaged or gone, the save is empty, and the layers are made again.
+        They are copied, since some cluster file systems have no hard links between folders.
         """
         points = [point for point in self.restart_points_of(step) if point.layers_done <= layers_done]
-        self._restart_points = [asdict(point) for point in points]
-        save = replace(points[-1], restart_points=self._restart_points)
+        if not points or points[-1].layers_done != layers_done:
+            return Save()
+        save = replace(points[-1], restart_points=[asdict(point) for point in points])
+        if not save.is_intact(self.job_folder / step):
+            return Save()
+        self._restart_points, self._checksums = save.restart_points, save.checksums
         for name in save.all_files:
             shutil.copyfile(self.job_folder / step / name, self.folder / name)
             flush_to_disk(self.folder / name)
         self._require_lease()
-        write_json(self.folder / "saved.json", asdict(save))
+        write_checked_json(self.folder / "saved.json", asdict(save))
         return save
 
     def drop_step(self, step: str) -> None:
@@ -166,11 +195,11 @@ class Workspace:
 
     def read_search(self) -> Any:
         """Return what `write_search` was last given."""
-        return json.loads((self.job_folder / _SEARCH).read_bytes())
+        return read_checked_json(self.job_folder / _SEARCH)
 
     def write_search(self, state: Any) -> None:
         self._require_lease()
-        write_json(self.job_folder / _SEARCH, state)
+        write_checked_json(self.job_folder / _SEARCH, state)
 
     def end_search(self, fingerprint: str | None = None) -> None:
         """Give up the saves of this job's search, or of the one that is named, so that `leave` removes them."""
@@ -190,11 +219,14 @@ class Workspace:
         """Make this the last save, and only then drop the one before."""
         self._require_lease()
         sizes = {str(path.relative_to(self.folder)): path.stat().st_size for path in files}
-        save = Save(layers_done, idle_experts, sizes)
+        new_files = [name for name in sizes if name not in self._checksums]
+        known = self._checksums | checksums(self.folder, new_files)
+        self._checksums = {name: known[name] for name in sizes}
+        save = Save(layers_done, idle_experts, sizes, checksums=self._checksums)
         if layers_done in self.restart_layers:
             self._restart_points = [*self._restart_points, asdict(save)]
         save = replace(save, restart_points=self._restart_points)
-        write_json(self.folder / "saved.json", asdict(save))
+        write_checked_json(self.folder / "saved.json", asdict(save))
         for stale in set(self.activations.iterdir()) - {self.folder / name for name in save.all_files}:
             stale.unlink(missing_ok=True)
 
@@ -290,9 +322,9 @@ def _search_saves(folder: Path) -> list[Path]:
 
 
 def _read_save(folder: Path) -> Save | None:
-    """Return a folder's last save, if all its files are whole."""
+    """Return a folder's last save, if all its files have their sizes."""
     try:
-        save = Save(**json.loads((folder / "saved.json").read_text()))
+        save = Save(**read_checked_json(folder / "saved.json"))
         is_whole = all((folder / name).stat().st_size == size for name, size in save.all_files.items())
     except (FileNotFoundError, ValueError, TypeError, KeyError):
         return None
