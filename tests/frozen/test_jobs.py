@@ -128,6 +128,30 @@ os.replace("draft", "model.txt")
     assert "result.txt, which run 1 of its sweep wrote" in log_of(second)
 
 
+@pytest.mark.torch
+def test_weights_that_a_sweeps_runs_save_to_one_path_are_kept_at_any_size_and_place(tree, tmp_path_factory):
+    import torch
+    from safetensors.torch import load_file
+
+    scratch = tmp_path_factory.mktemp("scratch")
+    program = f"""\
+import pathlib, sys, torch
+from safetensors.torch import save_file
+seed = float(sys.argv[1])
+torch.save(torch.full((3_000_000,), seed), pathlib.Path("{scratch}/model.pt"))
+save_file({{"weight": torch.tensor(seed)}}, filename="model.safetensors")
+"""
+    write(tree, {"saves.py": program})
+    sweep = ("--sweep=seed=1,2", "--max-running=1", "--launcher=srun", "--gpus-per-node=0")
+    jobs = clusterq_json("submit", *sweep, "--", "saves.py", "{seed}")["jobs"]
+    for job in jobs:
+        assert wait_for_state(job["job_id"], "COMPLETED", "FAILED") == "COMPLETED", log_of(job)
+    saved = {path.name: torch.load(path).mean().item() for path in scratch.iterdir()}
+    assert saved == {"model.pt.run-0": 1, "model.pt": 2}
+    (kept,) = Path(jobs[1]["run_dir"]).glob("overwritten/*")
+    assert (load_file(kept)["weight"], load_file(tree / "model.safetensors")["weight"]) == (1, 2)
+
+
 def test_a_job_runs_after_its_project_was_renamed(tree):
     job = clusterq_json("submit", *HELD, "--launcher=srun", *COMMAND)
     os.chdir(tree.parent)

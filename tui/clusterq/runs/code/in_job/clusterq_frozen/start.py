@@ -2,7 +2,7 @@
 
 import os
 
-from . import imports, installed, opening
+from . import imports, installed, opening, savers
 from .files import FrozenFiles
 from .marks import is_visitor
 from .overwrites import Overwrites
@@ -16,4 +16,7 @@ def start(code: str) -> None:
     files = FrozenFiles(code)
     if files:
         imports.install(files)
-        opening.install(files, Overwrites(files, os.path.dirname(code)))
+        overwrites = Overwrites(files, os.path.dirname(code))
+        opening.install(files, overwrites)
+        if overwrites.is_watching:
+            savers.install(overwrites)
