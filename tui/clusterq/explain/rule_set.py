@@ -1,4 +1,4 @@
-"""The rules in `rules/*.toml`, compiled. docs/why.md says what their keys mean."""
+"""The rules in `rules/*.toml`, compiled. Their keys are the fields of `Rule`."""
 
 import tomllib
 from collections.abc import Callable
@@ -36,10 +36,14 @@ class Role(StrEnum):
 class Rule:
     kind: str
     role: Role
+    # In RE2's syntax, each for one line. They may capture `host`, `rank` and any other name.
     patterns: tuple[str, ...]
+    # `{name}` stands for that capture, and `{message}`, if nothing captures it, for the line.
     summary: str = ""
     fix: str = ""
+    # A name that `remedy_for`, or the workload, knows.
     remedy: str = ""
+    # The kinds that this line tells more exactly.
     explains: tuple[str, ...] = ()
     # A pattern for the exceptions that it explains.
     explains_errors: str = ""
