@@ -8,6 +8,7 @@ from clusterq.base.units import counted, format_duration, parse_duration
 from clusterq.plan.model import Plan, Resources
 from clusterq.plan.placement import gpus_for, has_features, suitable_nodes
 from clusterq.slurm.cluster import Availability, Cluster, Node, Partition, gpu_types_of
+from clusterq.slurm.nodelist import expand_nodelist
 
 
 def check_limits(plan: Plan, cluster: Cluster) -> list[Finding]:
@@ -95,7 +96,6 @@ def _check_nodes(plan: Plan, partition: Partition, cluster: Cluster) -> Iterator
         # Slurm gives a job more CPUs to cover its memory, as far as the node has them.
         most_memory = min(most_memory, per_cpu * max(node.cpus for node in nodes))
     fitting = [node for node in nodes if node.cpus >= cpus and node.memory_mib >= memory]
-    working = [node for node in fitting if node.availability is not Availability.UNAVAILABLE]
     if cpus > most_cpus:
         message = f"The job asks for {cpus} CPUs a node, and partition {name} gives {most_cpus}."
         yield Finding("cpus", "error", message, f"Use -c {max(most_cpus // tasks, 1)} or less.")
@@ -105,14 +105,33 @@ def _check_nodes(plan: Plan, partition: Partition, cluster: Cluster) -> Iterator
     elif len(fitting) < resources.nodes:
         message = f"Partition {name} has {counted(len(fitting), 'such node')}, and the job asks for {resources.nodes}."
         yield Finding("node-count", "error", message, "Lower -N; `clusterq fit` lists the shapes that work.")
-    elif len(working) < resources.nodes:
-        message = f"Only {len(working)} of the {len(fitting)} suitable nodes of {name} are in service."
-        yield Finding(
-            "nodes-down",
-            "warning",
-            message,
-            "The job will wait for repairs; `clusterq fit` lists other shapes.",
+    else:
+        yield from _check_choice_of_nodes(resources, name, fitting)
+
+
+def _check_choice_of_nodes(resources: Resources, partition: str, fitting: list[Node]) -> Iterator[Finding]:
+    """Check that enough of the fitting nodes are in service, after --exclude and with --nodelist."""
+    allowed = {node.name for node in fitting} - set(expand_nodelist(resources.exclude or ""))
+    down = allowed & {node.name for node in fitting if node.availability is Availability.UNAVAILABLE}
+    named = set(expand_nodelist(resources.nodelist or ""))
+    if len(allowed) < resources.nodes:
+        message = (
+            f"--exclude leaves {counted(len(allowed), 'suitable node')} of {partition}, "
+            f"and the job asks for {resources.nodes}."
         )
+        yield Finding("node-count", "error", message, "Exclude fewer nodes, or lower -N.")
+    # From a list that is longer than -N, Slurm may choose.
+    elif named & down and len(named - down) < resources.nodes:
+        message = f"--nodelist names nodes that are out of service: {', '.join(sorted(named & down))}."
+        yield Finding(
+            "nodes-down", "warning", message, "The job will wait for repairs, unless you name others."
+        )
+    elif len(allowed - down) < resources.nodes:
+        message = (
+            f"Only {len(allowed - down)} of the {len(allowed)} suitable nodes of {partition} are in service."
+        )
+        fix = "The job will wait for repairs; `clusterq fit` lists other shapes."
+        yield Finding("nodes-down", "warning", message, fix)
 
 
 def _why_no_node(resources: Resources, partition: Partition, cluster: Cluster) -> Finding:
