@@ -126,6 +126,11 @@ def test_installed_as_a_tool_it_checks_the_active_environment(tmp_path, monkeypa
     assert rules(checks.check_locally(draft(PTQ), Path("/runs"))) == ["missing-packages"]
 
 
+def test_a_chosen_environment_that_lacks_the_payloads_packages_is_where_they_have_to_go():
+    (finding,) = checks.check_locally(draft(PTQ | {"runtime.venv": "bare"}), Path("/runs"))
+    assert "into that environment" in finding.fix
+
+
 def test_a_nemo_file_points_to_its_template(tmp_path):
     (tmp_path / "llama.nemo").touch()
     (finding,) = checks.check_locally(draft({"quantize.model": "llama.nemo"}), Path("/runs"))

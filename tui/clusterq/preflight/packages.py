@@ -20,6 +20,8 @@ def check_payload_packages(plan: Plan, modules: Sequence[str]) -> Iterator[Findi
     if plan.launcher.package and plan.launcher.package not in needed:
         needed.append(plan.launcher.package)
     fix = "Install clusterq with its [ptq] extra, or choose a runtime with --venv, --conda or --image."
+    if (prefix := prefix_of(plan.runtime)) and not is_own(prefix):
+        fix = "Install clusterq with its [ptq] extra into that environment, or choose one that has these."
     return check_packages(plan, needed, fix)
 
 
