@@ -2,12 +2,14 @@
 
 import math
 import random
+from itertools import accumulate
 
 import pytest
 
+from clusterq.app.job.fix_words import in_app_words
 from clusterq.base.units import GIB
 from clusterq.slurm.jobs import Job
-from clusterq.telemetry import curve_alerts, resource_alerts
+from clusterq.telemetry import curve_alerts, names, resource_alerts
 from clusterq.telemetry.metrics import Metrics, Progress, Series
 from clusterq.telemetry.resources import GpuUse, NodeUse, Resources
 
@@ -27,23 +29,67 @@ def test_a_loss_that_stays_not_finite():
     assert not curve_alerts.not_finite_alert(loss([math.nan] * 9 + FALLING))
 
 
-@pytest.mark.parametrize(
-    "end", [[2.3 * 1.06**step for step in range(40)], [9] * 20], ids=["slowly", "at once"]
-)
-def test_a_loss_that_explodes_and_stays_finite(end):
-    alert = curve_alerts.divergence_alert(loss(FALLING + end))
+def training(values, name="loss", beside=()):
+    series = Series(name, list(enumerate(values)), names.is_evaluation(name))
+    return Metrics({name: series} | {other: Series(other, [(0, 1)]) for other in beside}, series)
+
+
+def noisy(values):
+    rng = random.Random(0)
+    return [value * rng.lognormvariate(0, 0.3) for value in values]
+
+
+EXPLODING = FALLING + [2.3 * 1.15**step for step in range(70)]
+EXPLOSIONS = {
+    "smoothly": EXPLODING,
+    "with noise": noisy(EXPLODING),
+    "and levels off": noisy(EXPLODING + [EXPLODING[-1]] * 500),
+    "from the first step": [1.2**step for step in range(60)],
+}
+RISES = {
+    "one model after another": FALLING * 3,
+    "a harder phase": noisy(FALLING + [40 * value for value in FALLING]),
+    "a curriculum": noisy([level * value for level in (1, 2, 4, 8, 16, 32) for value in FALLING]),
+    "a restart of the learning rate": [*FALLING, *[30] * 25, *FALLING],
+    "a resume near the optimum": noisy([1.1] * 50 + [6] * 50),
+    "a penalty that is annealed in": noisy([3 + min(step, 200) / 2 for step in range(400)]),
+    "a small penalty": [1e-6 * 1.05**step for step in range(330)],
+    "from below zero": [value - 3 for value in EXPLODING],
+    "batches of every size": [random.Random(step).lognormvariate(1, 3) for step in range(600)],
+    "a batch's sum after its mean": noisy(FALLING + [4096 * value for value in FALLING]),
+    "a running sum": list(accumulate(noisy([2] * 2500))),
+    "a running sum after a mean": FALLING + list(accumulate(noisy([2] * 900))),
+    "a sum for each epoch": list(accumulate(noisy([2] * 1300))) * 2,
+}
+
+
+@pytest.mark.parametrize("how", EXPLOSIONS)
+def test_a_loss_that_explodes_and_stays_finite(how):
+    alert = curve_alerts.divergence_alert(training(EXPLOSIONS[how], beside=["lr", "grad_norm", "eval_loss"]))
     assert (alert.kind, alert.is_severe) == ("loss-diverged", True)
-    assert "from about 2.2" in alert.summary
-    assert not curve_alerts.spike_alert(loss(FALLING + end))
+
+
+@pytest.mark.parametrize("why", RISES)
+def test_a_rise_that_is_no_divergence(why):
+    values = RISES[why]
+    for end in range(1, len(values), 7):
+        assert not curve_alerts.divergence_alert(training(values[:end])), end
 
 
 @pytest.mark.parametrize(
-    "values",
-    [FALLING * 3, [*FALLING, *[30] * 9, *FALLING], [1e-4 * step for step in range(1, 300)], range(-5, 300)],
-    ids=["one model after another", "a short spike", "a small penalty", "from below zero"],
+    "logged",
+    [
+        "eval_loss",
+        "Loss_G",
+        "critic_loss",
+        "train/loss rollout/ep_rew_mean",
+        "loss rewards/margins",
+        "loss kl",
+    ],
 )
-def test_a_rise_that_is_no_divergence(values):
-    assert not any(curve_alerts.divergence_alert(loss(values[:end])) for end in range(1, len(values)))
+def test_a_loss_that_may_rise_by_design_has_not_diverged(logged):
+    name, *beside = logged.split()
+    assert not curve_alerts.divergence_alert(training(EXPLODING, name, beside))
 
 
 def test_a_spike_is_told_while_it_is_recent():
@@ -95,6 +141,15 @@ def test_the_silence_of_a_job_without_stacks():
     assert not is_told(200)
     assert not is_told(700, "saving")
     assert not is_told(700, steps_per_line=500)
+
+
+def test_the_app_names_no_flag_in_a_fix():
+    job = Job("1", "1", "train", "me", "gpu", "RUNNING", elapsed=40, time_limit=120)
+    too_slow = curve_alerts.time_alert(job, Metrics(progress=Progress(40, 1000, 1.0, 960)))
+    for alert in (too_slow, resource_alerts.memory_alert(node(memory=93))):
+        assert "--" in alert.fix
+        assert "--" not in in_app_words(alert.fix, "S")
+    assert in_app_words("`clusterq stacks 12` shows where.", "S") == "S shows where."
 
 
 def node(*gpus, memory=1):

@@ -40,10 +40,11 @@ async def test_a_training_job_shows_all_at_once_and_follows_its_log(tmp_path, si
 async def test_on_a_short_screen_a_bad_loss_keeps_its_curve(tmp_path):
     tracked = training_job(tmp_path)
     with (tmp_path / "job.log").open("a") as log:
-        log.write("".join(f"step {step}/1000 | loss {step / 10}\n" for step in range(401, 421)))
+        log.write("".join(f"step {step}/1000 | loss {1.5 ** (step - 400)}\n" for step in range(401, 441)))
     async with opened(tracked, (80, 21)) as user:
         await user.press("enter")
         await user.sees("loss-diverged", "─ loss ─")
+        assert "loss-spike" not in user.screen_text
 
 
 async def test_a_job_that_will_not_fit_its_limit_says_by_how_much(tmp_path):

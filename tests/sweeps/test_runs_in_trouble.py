@@ -10,7 +10,7 @@ from clusterq.runs.lookup import find_parts
 from clusterq.runs.outcome import jobs_from_files
 from clusterq.runs.tracking import TrackedJob
 from clusterq.services.vitals import with_worst_alert
-from support.app import NARROW, using
+from support.app import NARROW, fill, using
 from support.cluster import job_field, wait_for_state, wait_until
 from support.queue import call, call_json
 
@@ -20,7 +20,7 @@ import sys, time
 for step in range(1, 101):
     loss = "nan" if sys.argv[1] == "diverges" and step > 5 else 1 / step
     if sys.argv[1] == "explodes" and "--clip" not in sys.argv:
-        loss = 1.1**step
+        loss = 1.2**step
     print(f"step {step}/100 loss {loss}", flush=True)
     if sys.argv[1] == "explodes" and step == 60:
         time.sleep(0 if "--clip" in sys.argv else 600)
@@ -60,6 +60,10 @@ async def test_a_run_that_diverged_and_completed_is_found_from_the_folded_row(ow
         await user.press("e")
         await user.sees(f"job {diverged} again")
         assert user.app.screen.fields.current.key == "command"
+        assert "part of the sweep" not in call("resubmit", diverged, "--dry-run", "-t9").stderr
+        await fill(user, "command", f"{sys.executable} train.py other")
+        await user.press("s")
+        await user.sees("Submit", "This job will not be part of the sweep")
 
 
 async def test_runs_that_diverged_are_rerun_with_another_argument(own_sandbox):
@@ -72,6 +76,11 @@ async def test_runs_that_diverged_are_rerun_with_another_argument(own_sandbox):
         await user.sees("1 diverged, 1 loss NaN · 1 running, 2 completed", "F rerun failed")
         await user.press("F")
         await user.sees("Rerun 2 runs", "kind=explodes  diverged", f"This cancels {exploded}")
+        await user.press("enter", "y", "F", "o")
+        await user.sees("Rerun 1 run", "y yes")
+        assert "cancel" not in user.screen_text
+        await user.press("escape", "F")
+        await user.sees("R cancel and rerun", "o only the ended")
         await user.press("e")
         await user.sees("Set arguments")
         await user.type("--clip '1")
@@ -80,7 +89,7 @@ async def test_runs_that_diverged_are_rerun_with_another_argument(own_sandbox):
         await user.type("'")
         await user.press("enter")
         await user.sees("Rerun 2 runs", "--clip 1")
-        await user.press("y")
+        await user.press("R")
         await user.is_told("Submitted 2 runs again")
     wait_for_state(exploded, "CANCELLED")
     first, _, last = [job["job_id"] for job in call_json("jobs", group)]
@@ -105,7 +114,7 @@ async def test_runs_that_ran_out_of_time_get_what_the_slowest_needs(sandbox):
     async with using(size=NARROW) as user:
         await user.sees("F rerun failed")
         await user.press("F")
-        await user.sees("Time limit  00:01:00", "t give them more time")
+        await user.sees("Time limit  00:01:00", "t more time")
         await user.press("t")
         await user.sees(f"Time limit  {limit}")
         await user.press("y")

@@ -67,7 +67,7 @@ def with_training(found: Diagnosis, tracked: TrackedJob) -> Diagnosis:
     if found.kind not in (None, *_ENDS_OF_A_HANG) or (tracked.run and tracked.run.workload == "quantize"):
         return found
     metrics = glance(tracked)
-    alert = divergence_alert(metrics.loss) if metrics.loss else None
+    alert = divergence_alert(metrics)
     if alert and found.kind is None:
         return replace(
             _diagnosis(alert), notes=("Slurm shows it as completed, because the program went on.",)

@@ -36,6 +36,8 @@ _STOPPED_AS = {
 }
 _VAGUE_KINDS = (UNKNOWN, "collective-timeout")
 _QUIET_LOG_SECONDS = 1800
+# A shorter silence is not worth a word.
+_PAUSE_SECONDS = 20
 
 
 def explain_ended(tracked: TrackedJob, read_cluster: ReadCluster) -> Diagnosis:
@@ -118,10 +120,14 @@ def _explain_running(tracked: TrackedJob, own: list[OwnLines], read_cluster: Rea
     if alerted:
         return alerted
     quiet = time.time() - max((path.stat().st_mtime for path in logs), default=time.time())
-    if not ranks and min(quiet, job.elapsed) > _QUIET_LOG_SECONDS:
+    quiet = min(quiet, job.elapsed)
+    if not ranks and quiet > _QUIET_LOG_SECONDS:
         summary = f"It is {job.state.lower()}, but has printed nothing for {format_duration(quiet)}."
         fix = "Python may be buffering: set PYTHONUNBUFFERED=1. If it hangs, `clusterq stacks` shows where."
         return Diagnosis(UNKNOWN, summary, fix, certain=False)
+    if job.state == "RUNNING" and quiet > _PAUSE_SECONDS:
+        silence = f"It is running, and has printed nothing for {format_duration(quiet)}."
+        return Diagnosis(None, silence, notes=("So far, nothing else points to a hang.",))
     return Diagnosis(None, f"It is {job.state.lower()}, and shows no sign of trouble.")
 
 

@@ -49,7 +49,7 @@ from clusterq.services.export_folders import (
 from clusterq.services.gpu_shape import in_best_shape
 from clusterq.services.sweeps.checking import PlannedRun, check_sweep, check_sweep_locally
 from clusterq.services.sweeps.limit import jobs_ahead_of_rerun
-from clusterq.services.sweeps.membership import member_after
+from clusterq.services.sweeps.membership import check_membership, member_after
 from clusterq.services.sweeps.submitting import submit_sweep
 from clusterq.slurm.accounting import AccountLimits, read_account_limits
 from clusterq.slurm.cluster import Cluster
@@ -170,6 +170,11 @@ class Planner:
             return self.with_room_checked(
                 check_sweep(values, check_run, self._check_run_locally, thorough=thorough)
             )
+        checked = self._check_one(values, thorough=thorough, needs_slurm=needs_slurm)
+        about_sweep = check_membership(self.earlier, checked.draft.plan)
+        return replace(checked, findings=[*about_sweep, *checked.findings])
+
+    def _check_one(self, values: Values, *, thorough: bool, needs_slurm: bool) -> Checked:
         planner, values, about_waits = self.linked(values, needs_slurm=needs_slurm)
         check = partial(planner._check_as_drafted, thorough=thorough, needs_slurm=needs_slurm)
         as_drafted = check(values)
@@ -183,7 +188,7 @@ class Planner:
     def check_run(self, run: PlannedRun, *, thorough: bool, needs_slurm: bool = True) -> Checked:
         """Check one run of a sweep."""
         planner = self.for_one_plan(earlier=run.earlier, params=run.member.params)
-        return planner.check(run.values, thorough=thorough, needs_slurm=needs_slurm)
+        return planner._check_one(run.values, thorough=thorough, needs_slurm=needs_slurm)
 
     def with_room_checked(self, checked: Checked) -> Checked:
         """Add a finding if the queue does not take as many jobs as the sweep has runs."""

@@ -51,4 +51,7 @@ def array_size(tasks: str) -> int:
 
 def task_count(job_id: str) -> int:
     """Count a record's tasks. Slurm lists those that wait as one record, such as 12_[4-9]."""
-    return array_size(job_id.partition("_[")[2]) or 1
+    _, _, tasks = job_id.partition("_[")
+    if not tasks:
+        return 1
+    return array_size(tasks) or 1

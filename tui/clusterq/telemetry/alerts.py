@@ -26,9 +26,12 @@ def alerts_of(
     unless they stand still.
     """
     job = tracked.job
-    found = [curve_alerts.divergence_alert(metrics.loss) if metrics.loss else None]
+    diverged = curve_alerts.divergence_alert(metrics)
+    found = [diverged]
     if job.state == "RUNNING":
         found += _of_running_job(tracked, metrics, resources, _BRIEF_NODES if brief else None)
+        if metrics.loss and not diverged:
+            found.append(curve_alerts.spike_alert(metrics.loss))
     elif not job.has_ended:
         return []
     elif job.state != "COMPLETED":
@@ -45,7 +48,7 @@ def _of_running_job(
         stuck = rank_alerts.hang_alert(reports, tracked.reference)
     else:
         stuck = curve_alerts.silence_alert(metrics, time.time())
-    found = [stuck, curve_alerts.spike_alert(metrics.loss) if metrics.loss else None]
+    found = [stuck]
     if resources is None:
         reader = ResourcesReader.of_job(tracked)
         resources = reader.current(tracked.job.restarts, reader.hosts()[:most_nodes])

@@ -7,6 +7,7 @@ from statistics import median
 from clusterq.base.units import format_duration
 from clusterq.slurm.jobs import Job
 from clusterq.telemetry.alert import Alert
+from clusterq.telemetry.explosion import explosion_step
 from clusterq.telemetry.metrics import Metrics, Series
 
 # Mixed precision overflows now and then, skips the step, and goes on.
@@ -15,11 +16,6 @@ _POINTS_LOOKED_AT, _LEAST_BASELINE = 250, 10
 # For how many points a spike that is over is still told.
 _SPIKE_POINTS = 30
 _SPIKE_FACTOR, _SPIKE_DEVIATIONS = 1.5, 10
-# A loss is judged by stretches of this many points, so that no single batch decides.
-_STRETCH = 10
-_DIVERGED_FACTOR = 2
-# Smaller losses, such as a policy's or a penalty's, rise many times over in healthy runs.
-_LEAST_DIVERGED_LOSS = 1
 _DIVERGED_FIX = (
     "Go back to an earlier checkpoint, with a lower learning rate, gradient clipping, "
     "or bf16 in place of fp16."
@@ -33,8 +29,10 @@ _LIMIT_MARGIN = 1.15
 _SILENT_SECONDS, _SILENT_LINES = 600, 10
 
 
-def divergence_alert(loss: Series) -> Alert | None:
-    return not_finite_alert(loss) or explosion_alert(loss)
+def divergence_alert(metrics: Metrics) -> Alert | None:
+    if not metrics.loss:
+        return None
+    return not_finite_alert(metrics.loss) or _explosion_alert(metrics)
 
 
 def not_finite_alert(loss: Series) -> Alert | None:
@@ -55,35 +53,19 @@ def not_finite_alert(loss: Series) -> Alert | None:
     return Alert("loss-not-finite", summary, fix=fix, evidence=tuple(evidence))
 
 
-def explosion_alert(loss: Series) -> Alert | None:
-    """Report a loss that has lost all that it gained, at once or little by little, and is not coming down."""
-    points = [point for point in loss.points if math.isfinite(point[1])]
-    values = [value for _, value in points]
-    if len(values) < 3 * _STRETCH or min(values) <= 0:
-        return None
-    first, previous, latest = values[:_STRETCH], values[-2 * _STRETCH : -_STRETCH], values[-_STRETCH:]
-    # A program that trains several models in turn starts each where it started the first.
-    is_worse_than_at_first = min(latest) > max(*first, _LEAST_DIVERGED_LOSS)
-    is_coming_down = max(latest) < min(previous)
-    if not is_worse_than_at_first or is_coming_down:
-        return None
-    starts = range(0, len(values) - _STRETCH, _STRETCH)
-    best_start = min(starts, key=lambda start: median(values[start : start + _STRETCH]))
-    best = values[best_start : best_start + _STRETCH]
-    if min(latest) < _DIVERGED_FACTOR * max(best):
+def _explosion_alert(metrics: Metrics) -> Alert | None:
+    step = explosion_step(metrics)
+    if step is None or not metrics.loss:
         return None
     summary = (
-        f"The loss has risen from about {median(best):.3g} at step {points[best_start][0]} "
-        f"to {values[-1]:.3g}, which is worse than at the start."
+        f"The loss has been over ten times its first values since step {step}, "
+        f"and has grown to {metrics.loss.last:.3g}."
     )
-    # An adversary's or a critic's loss may rise by design.
     return Alert("loss-diverged", summary, fix=_DIVERGED_FIX, certain=False)
 
 
 def spike_alert(loss: Series) -> Alert | None:
     """Report a loss far above those before it, both in proportion and against their own scatter."""
-    if divergence_alert(loss):
-        return None
     points = [point for point in loss.points[-_POINTS_LOOKED_AT:] if math.isfinite(point[1])]
     values = [value for _, value in points]
     for position in range(_LEAST_BASELINE, len(points)):

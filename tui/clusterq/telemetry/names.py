@@ -31,6 +31,11 @@ _MEAN = re.compile(r"(?:^|_)(?:avg|average|mean|running|smoothed|smooth|ema|epoc
 # A record so far starts at infinity.
 _RECORD = re.compile(r"(?:^|_)(?:best|lowest)(?:_|$)|^(?:min|max)_")
 _LIKE_A_LOSS = re.compile(r"(?:^|_)(?:ppl|perplexity|rmse|mae|bp[bcd])(?:_|$)")
+# What only reinforcement learning, preference tuning, GANs and annealed penalties log.
+_MOVING_TARGET = re.compile(
+    r"(?:^|_)(?:rew|rewards?|returns?|episodes?|critic|actor|policy|pg|td|vf|kld?|adv|adversarial|gan|"
+    r"gen|generator|disc|discriminator|[dgq]\d?|value_loss)(?:_|$)"
+)
 _LEARNING_RATE = re.compile(r"(?:^|_)(?:lr\d*|learning_?rate|lrate|l_r)(?:_|$)")
 _PER_SECOND = r"(?:_|_?per_?)(?:s|sec|second)(?:_|$)"
 _SAMPLES = r"(?:sample|image|img|im|example|ex|seq|sequence|word|frame|record|sent)s?"
@@ -66,6 +71,11 @@ def is_measure(name: str) -> bool:
     """Tell whether the name says how well a model does, as a loss or an accuracy does."""
     words = words_of(name)
     return bool(_LOSS.search(words) or _QUALITY.search(words)) and not _NOT_A_MEASURE.search(words)
+
+
+def is_of_moving_target(name: str) -> bool:
+    """Tell whether the name is of a training whose objective shifts, so that its loss may rise by design."""
+    return bool(_MOVING_TARGET.search(words_of(name)))
 
 
 def is_learning_rate(name: str) -> bool:

@@ -11,7 +11,6 @@ from clusterq.app.jobs.rows import JobRow
 from clusterq.app.jobs.vitals_book import VitalsBook
 from clusterq.app.widgets.spans import Cell, Span
 from clusterq.slurm.arrays import task_count
-from clusterq.slurm.jobs import ENDED_STATES
 from clusterq.views.meters import meter, sparkline
 
 if TYPE_CHECKING:
@@ -94,13 +93,14 @@ class JobCells:
         return _bar_and(fraction, "dim" if job.has_ended else "green", text, room)
 
     def _share_done(self, row: JobRow) -> float:
-        """Count a folded row's tasks that have ended, and of those that run the part that they have done."""
+        """Count a folded row's tasks that have completed, and of those that run the part that they have done."""
         states = row.task_states()
-        done: float = sum(states[state] for state in ENDED_STATES)
+        done: float = states["COMPLETED"]
         for task in row.tasks:
-            vitals = self.vitals.of(task.tracked)
-            if task.tracked.job.state == "RUNNING" and vitals.progress and not vitals.is_phase:
-                done += vitals.progress.fraction or 0
+            if task.tracked.job.state == "RUNNING":
+                vitals = self.vitals.of(task.tracked)
+                if vitals.progress and not vitals.is_phase:
+                    done += vitals.progress.fraction or 0
         return done / states.total()
 
     def loss(self, row: JobRow, width: int) -> Cell:

@@ -13,6 +13,7 @@ from clusterq.app.background import in_thread
 from clusterq.app.widgets.dialogs import Alternatives
 from clusterq.app.widgets.fields_dialog import FieldsDialog, field, words_in
 from clusterq.base.errors import BadInput
+from clusterq.base.findings import errors_in
 from clusterq.plan.arguments import ArgumentChanges
 from clusterq.plan.flag_values import flags_as_values
 from clusterq.plan.storage import Values
@@ -57,18 +58,31 @@ class TypedChanges:
 CheckRerun = Callable[[TypedChanges], SweepRerun]
 
 
-class RerunQuestion(Alternatives[Literal["yes", "force", "more time", "change"]]):
+class RerunQuestion(Alternatives[Literal["yes", "force", "replace", "only ended", "more time", "change"]]):
+    """An alert may be wrong, so a run that goes on is cancelled by no key that is pressed out of habit."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y", "choose('yes')", "yes"),
         Binding("F", "choose('force')", "submit all the same"),
-        Binding("t", "choose('more time')", "give them more time"),
+        Binding("R", "choose('replace')", "cancel and rerun"),
+        Binding("o", "choose('only ended')", "only the ended"),
+        Binding("t", "choose('more time')", "more time"),
         Binding("e", "choose('change')", "change"),
         Binding("escape,n,q", "close", "no"),
     ]
 
-    def __init__(self, heading: str, content: RenderableType, *, has_errors: bool, lacks_time: bool) -> None:
+    def __init__(self, heading: str, content: RenderableType, rerun: SweepRerun) -> None:
         super().__init__(heading, content)
-        self._offered = {"yes": not has_errors, "force": has_errors, "more time": lacks_time, "change": True}
+        assert rerun.checked.sweep
+        has_errors, cancels = bool(errors_in(rerun.checked.findings)), bool(rerun.replaced)
+        self._offered = {
+            "yes": not cancels and not has_errors,
+            "force": not cancels and has_errors,
+            "replace": cancels and not has_errors,
+            "only ended": cancels and len(rerun.replaced) < rerun.checked.sweep.size,
+            "more time": bool(rerun.more_time),
+            "change": True,
+        }
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         return self._offered[str(parameters[0])] if action == "choose" else True

@@ -65,6 +65,10 @@ async def _confirmed_rerun(app: "BaseApp", group_id: str, parts: list[TrackedJob
         if answer == "change":
             if changed := await app.push_screen_wait(RerunChanges(f"Change {which}", typed, check)):
                 typed, rerun = changed
+        elif answer == "only ended":
+            going_on = {old.job.id for old in rerun.replaced}
+            check = partial(_check, group_id, [part for part in parts if part.job.id not in going_on])
+            rerun = await in_thread(partial(check, typed))
         elif answer == "more time" and rerun.more_time:
             typed = replace(typed, time=rerun.more_time.limit)
             rerun = await in_thread(partial(check, typed))
@@ -79,7 +83,7 @@ def _question(rerun: SweepRerun, which: str, troubles: dict[int, str]) -> RerunQ
         old_jobs = f"This cancels {', '.join(old.job.id for old in rerun.replaced)}, still in the queue."
     view = submission_view(checked, old_jobs, troubles=troubles)
     heading = f"{which} did not pass the checks" if has_errors else f"Rerun {which}?"
-    return RerunQuestion(heading, view, has_errors=has_errors, lacks_time=bool(rerun.more_time))
+    return RerunQuestion(heading, view, rerun)
 
 
 async def open_in_form(app: "BaseApp", group_id: str) -> None:

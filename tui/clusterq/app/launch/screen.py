@@ -23,6 +23,7 @@ from clusterq.app.launch.saving import ask_where_to_save
 from clusterq.app.launch.starts import FormStart
 from clusterq.app.launch.unsent import SECONDS_TO_KEEP_A_PLAN, keep_unsent
 from clusterq.app.submitting import ask_to_submit, replacement_note
+from clusterq.app.widgets.bars import FooterKeys
 from clusterq.app.widgets.dialogs import Notice
 from clusterq.app.widgets.picker import Picker
 from clusterq.app.widgets.screens import title
@@ -56,6 +57,7 @@ class LaunchScreen(FormScreen):
         self._untouched = self.form  # As it was last loaded, saved or submitted.
         self._submitted: PlanForm | None = None
         self._file = ""
+        self._has_last_job = False
         self._loading: Worker[bool] | None = None
         self._rerun: Rerun | None = None
         self._profile_problem: ClusterqError | None = None
@@ -65,6 +67,7 @@ class LaunchScreen(FormScreen):
         last_kind = start_thread(starts.kind_of_last_job)
         wait([last_kind], _SECONDS_TO_FIND_THE_LAST_JOB)
         kind = last_kind.result() if last_kind.done() and not last_kind.exception() else None
+        self._has_last_job = kind is not None
         try:
             # One small file, and nothing can be drafted without it.
             start = starts.start_from("empty:")
@@ -78,7 +81,13 @@ class LaunchScreen(FormScreen):
         self.attempt(self._list_starts())
 
     async def _list_starts(self) -> None:
-        self.starts.show(await in_thread(starts.likely_starts))
+        points = await in_thread(starts.likely_starts)
+        self.starts.show(points)
+        self._has_last_job = any(point.value.startswith("run:") for point in points)
+        self.refresh_bindings()
+
+    def footer_keys(self) -> FooterKeys:
+        return FooterKeys() if self._has_last_job else FooterKeys(unsuited=frozenset({"launch.again"}))
 
     def on_unmount(self) -> None:
         if self.form != self._untouched:

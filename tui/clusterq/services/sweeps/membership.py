@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from clusterq.base.errors import ClusterqError
+from clusterq.base.findings import Finding
 from clusterq.plan.merge import value_at
 from clusterq.plan.model import Plan
 from clusterq.plan.storage import Values, plan_values, read_values
@@ -53,12 +54,27 @@ class Varied(NamedTuple):
 
 def member_after(earlier: Run | None, plan: Plan) -> Member | None:
     """Return the place that a new run takes over. It has none if one of its parameters no longer holds."""
-    if not earlier or not earlier.group or plan.resources.array:
+    if not earlier or not earlier.group or _why_it_leaves(earlier, plan):
         return None
-    overridden = Varied.of(earlier.group).overridden(
-        earlier.params, amended_values(earlier), plan_values(plan)
-    )
-    return None if overridden else Member.of(earlier)
+    return Member.of(earlier)
+
+
+def check_membership(earlier: Run | None, plan: Plan) -> list[Finding]:
+    """Warn if the new run will not take the old one's place in its sweep."""
+    if not earlier or not earlier.group:
+        return []
+    reason = _why_it_leaves(earlier, plan)
+    if not reason:
+        return []
+    message = f"This job will not be part of the sweep {earlier.group}, since {reason}."
+    return [Finding("sweep", "warning", message, "The old run keeps its place there.")]
+
+
+def _why_it_leaves(earlier: Run, plan: Plan) -> str:
+    if plan.resources.array:
+        return "it is an array"
+    name = Varied.of(earlier.group).overridden(earlier.params, amended_values(earlier), plan_values(plan))
+    return f"it changes {name}, which the sweep varies" if name else ""
 
 
 def _settings_of(name: str, params: dict[str, str], template: str, run_text: str) -> list[str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from rich.console import Group
 from rich.text import Text
 
+from clusterq.app.job.fix_words import in_app_words
 from clusterq.app.job.live import Reading
 from clusterq.app.job.panes import timeline
 from clusterq.app.job.panes.curves import main_curves
@@ -186,7 +187,8 @@ class Overview:
 
         # The log is right below, and the Why tab has every line of evidence.
         deciding = [replace(line, path=None) for line in found.evidence[:1]]
-        view = diagnosis_view(replace(found, evidence=tuple(deciding), notes=()))
+        fix = in_app_words(found.fix, self.key_for("tab.stacks"))
+        view = diagnosis_view(replace(found, evidence=tuple(deciding), notes=(), fix=fix))
         note = [(f"{self.key_for('job.why')} has the evidence and the remedy", "dim")]
         return Box("Why it ended", view, note=note, colour="red")
 
@@ -194,11 +196,16 @@ class Overview:
         alerts = self.reading.alerts
         if not alerts:
             return None
-        view = alerts_view(alerts, with_fix=self.height >= _ROOMY)
-        about_ranks = any(alert.kind in ("rank-stuck", "straggler") for alert in alerts)
-        note = [(f"{self.key_for('tab.stacks')} shows the stacks" if about_ranks else "", "dim")]
+        stacks_key, with_fix = self.key_for("tab.stacks"), self.height >= _ROOMY
+        reworded = [replace(alert, fix=in_app_words(alert.fix, stacks_key)) for alert in alerts]
+        view = alerts_view(reworded, with_fix=with_fix)
+        hint = ""
+        if any(alert.kind in ("rank-stuck", "straggler") for alert in alerts):
+            hint = f"{stacks_key} shows the stacks"
+        elif alerts[0].remedy_name:
+            hint = f"{self.key_for('job.why')} has the remedy"
         colour = "red" if any(alert.is_severe for alert in alerts) else "yellow"
-        return Box("Alerts", view, note=note, colour=colour)
+        return Box("Alerts", view, note=[(hint, "dim")], colour=colour)
 
     def _efficiency(self) -> Box | None:
         efficiency = self.reading.efficiency

@@ -1,11 +1,13 @@
 """The Why tab: why a job waits or failed, with one key to the evidence and one to the remedy."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from clusterq.app.background import in_thread
+from clusterq.app.job.fix_words import in_app_words
 from clusterq.app.job.tab import TabHost, TextTab
 from clusterq.app.keys import tab_bindings
 from clusterq.app.wording import error_view
@@ -119,14 +121,13 @@ def _diagnose(
     from clusterq.views.diagnosis import diagnosis_view
 
     found, explained = why_parts(jobs)
-    lines: list[RenderableType] = [diagnosis_view(found)]
+    fix, *notes = (in_app_words(text, keys["tab.stacks"]) for text in (found.fix, *found.notes))
+    lines: list[RenderableType] = [diagnosis_view(replace(found, fix=fix, notes=tuple(notes)))]
     if found.remedy:
         how = "keep its place in the queue, and run" if found.remedy.is_in_place else "run again"
         lines += ["", Text(printable(f"It can {how} {found.remedy.description}."), "green")]
     elif found.kind and explained.run and explained.job.state != "PENDING":
         hint = f"{keys['job.resubmit']} runs it again, with a change."
-        if found.kind in ("rank-stuck", "straggler") and keys["tab.stacks"]:
-            hint = f"{keys['tab.stacks']} shows the stacks. {hint}"
         lines += ["", Text(hint, "green")]
     if is_stale and not explained.job.has_ended:
         lines += ["", Text("Slurm does not answer, so this is the job as it was last seen.", "yellow")]
