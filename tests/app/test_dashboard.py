@@ -1,6 +1,7 @@
 """A job's dashboard and the tabs that follow its files, for each state and kind of job."""
 
 import math
+import os
 import random
 import time
 
@@ -202,3 +203,13 @@ async def test_a_change_of_theme_repaints_the_boxes(tmp_path):
         await user.sees("2 GPUs on 2 nodes")
         user.app.theme = LIGHT.name
         await user.until(lambda: backgrounds() == {LIGHT.background})
+
+
+async def test_why_tells_of_a_silence_that_is_no_alert_yet(tmp_path):
+    tracked = training_job(tmp_path)
+    os.utime(tmp_path / "job.log", (time.time() - 60,) * 2)
+    async with opened(tracked) as user:
+        await user.sees("107")
+        await user.press("d")
+        await user.sees("It is running, and has printed nothing for")
+        assert "no sign of trouble" not in user.screen_text

@@ -6,6 +6,7 @@ import pytest
 
 from clusterq.app.application import ClusterqApp
 from clusterq.app.jobs import vitals_watch
+from clusterq.app.jobs.cells import JobCells
 from clusterq.app.jobs.columns import COLUMNS, column_widths
 from clusterq.app.jobs.feed import QueueSnapshot
 from clusterq.app.jobs.rows import foremost, in_order
@@ -151,3 +152,10 @@ def test_a_sparkline_shows_the_course_and_what_is_not_finite():
 
 def test_what_a_job_once_waited_for_is_not_shown():
     assert where_or_why(job("1", state="CANCELLED", reason="Resources"), NOW) == ""
+
+
+def test_tasks_that_were_cancelled_are_not_done():
+    (row,) = rows(
+        job("7_0", state="COMPLETED"), job("7_1", state="FAILED"), job("7_[2-3]", state="CANCELLED")
+    )
+    assert JobCells(0).progress(row, 4)[0][0] == " 25%"

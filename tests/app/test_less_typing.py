@@ -16,13 +16,18 @@ async def test_the_last_job_is_launched_again_in_four_keys_from_a_cold_start(san
     slurm("sbatch", "--hold", "--wrap=true")
     first = submit_shell("echo again", "-Jfavourite", "-t7")
     wait_for_state(first["job_id"], "COMPLETED")
-    keys = [("2", "Run a command"), ("e", "echo again"), ("s", "Submit favourite?"), ("y", "[rank 0] again")]
+    keys = [
+        ("2", "Run a command", "e last job"),
+        ("e", "echo again"),
+        ("s", "Submit favourite?"),
+        ("y", "[rank 0] again"),
+    ]
     assert len(keys) <= 5
     async with using() as user:
         await user.sees("favourite")
-        for key, shown in keys:
+        for key, *shown in keys:
             await user.press(key)
-            await user.sees(shown)
+            await user.sees(*shown)
         second = await submitted_job(user)
         assert (second != first["job_id"], job_field(second, "TimeLimit")) == (True, "7:00")
 
@@ -39,7 +44,10 @@ async def test_a_command_is_completed_and_shown_whole_and_a_fix_names_its_field(
         Path(name).touch()
     async with using(size=NARROW) as user:
         await user.until(lambda: user.app.cluster.value)
-        await user.press("2", "enter", *"comm", "enter")
+        await user.press("2")
+        await user.sees("s submit")
+        assert "last job" not in user.screen_text
+        await user.press("enter", *"comm", "enter")
         await user.press(*"tr", "tab", *" --config=c", "tab")
         await user.sees("large.yaml  small one.yaml")
         await user.press("tab", "s", "tab")

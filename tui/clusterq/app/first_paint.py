@@ -27,6 +27,7 @@ _ATTRIBUTES = {"bold": "1", "dim": "2"}
 _COLOURS = {"red": "31", "green": "32", "yellow": "33", "blue": "34", "magenta": "35", "cyan": "36"}
 # The list's share of a tall screen, as in app.tcss.
 _SHARE_OF_TALL = 0.55
+_LEAST_WIDTH, _LEAST_HEIGHT = 20, 8
 
 
 class FirstPaint:
@@ -35,11 +36,13 @@ class FirstPaint:
     def __init__(self, columns: Sequence[str] | None, *, is_wanted: bool) -> None:
         self._columns = columns
         self._lock = threading.Lock()
-        self._is_painted, self._is_closed = False, not is_wanted
+        self._is_painted = False
+        self._is_closed = not is_wanted
 
     def __enter__(self) -> Self:
         self._modes = termios.tcgetattr(sys.stdin)
         modes = termios.tcgetattr(sys.stdin)
+        # No echo and no line editing. Enter stays a carriage return, and Ctrl-S stays a key.
         modes[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON)
         modes[tty.IFLAG] &= ~(termios.ICRNL | termios.IXON)
         termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
@@ -54,9 +57,11 @@ class FirstPaint:
 
     def paint_queued(self, queued: list[Job]) -> None:
         """Draw what squeue gave. Ended jobs from the run directories, and the counts, are still to come."""
-        if not self._is_closed:
-            jobs = foremost(queued, os.get_terminal_size(sys.stderr.fileno()).lines)
-            self._paint(QueueSnapshot(rows_of(TrackedJob(job, None, "squeue") for job in jobs)), "My jobs")
+        if self._is_closed:
+            return
+        jobs = foremost(queued, os.get_terminal_size(sys.stderr.fileno()).lines)
+        rows = rows_of(TrackedJob(job, None, "squeue") for job in jobs)
+        self._paint(QueueSnapshot(rows), "My jobs")
 
     def paint_all(self, read: Future[QueueSnapshot]) -> None:
         if not read.exception() and not self._is_closed:
@@ -64,21 +69,29 @@ class FirstPaint:
 
     def _paint(self, queue: QueueSnapshot, title: str) -> None:
         width, height = os.get_terminal_size(sys.stderr.fileno())
-        if not queue.rows or width < 20 or height < 8:
+        if not queue.rows or width < _LEAST_WIDTH or height < _LEAST_HEIGHT:
             return
         text = ""
         for number, line in enumerate(_lines(queue, title, self._columns, width, height), 1):
-            text += f"\x1b[{number}H{_styled(line, width)}"
+            text += _go_to_line(number) + _styled(line, width)
         with self._lock:
-            if not self._is_closed:
-                _write(text if self._is_painted else ENTER_ALTERNATE_SCREEN + _HIDE_CURSOR + _CLEAR + text)
-                self._is_painted = True
+            if self._is_closed:
+                return
+            if not self._is_painted:
+                text = ENTER_ALTERNATE_SCREEN + _HIDE_CURSOR + _CLEAR + text
+            _write(text)
+            self._is_painted = True
 
     def hand_over(self) -> bool:
         """Paint no more, and tell whether the alternate screen is now the caller's to leave."""
         with self._lock:
-            was_painted, self._is_painted, self._is_closed = self._is_painted, False, True
+            was_painted = self._is_painted
+            self._is_painted, self._is_closed = False, True
         return was_painted
+
+
+def _go_to_line(number: int) -> str:
+    return f"\x1b[{number}H"
 
 
 def _write(text: str) -> None:
@@ -90,7 +103,12 @@ def _write(text: str) -> None:
 def _lines(
     queue: QueueSnapshot, title: str, chosen: Sequence[str] | None, width: int, height: int
 ) -> list[Cell]:
-    box_height = int((height - 2) * _SHARE_OF_TALL) if height >= TALL else height - 2
+    """Return the top bar and the list in its box, where the app's first frame will have them."""
+    # Less the top bar and the footer.
+    box_height = height - 2
+    if height >= TALL:
+        box_height = int(box_height * _SHARE_OF_TALL)
+    # Less two borders, and the heading.
     rows = in_order(queue.rows, "state")[: box_height - 3]
     # Two borders, and a scrollbar.
     room = width - 3
@@ -109,6 +127,7 @@ def _lines(
 
 
 def _styled(line: Cell, width: int) -> str:
+    """Turn the styles into escape codes."""
     known = _ATTRIBUTES if "NO_COLOR" in os.environ else _ATTRIBUTES | _COLOURS
     styled = ""
     for text, style in fit(line, width):

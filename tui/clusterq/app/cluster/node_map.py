@@ -17,6 +17,12 @@ from clusterq.slurm.cluster import Node
 from clusterq.views.gpus import MARKS, gpu_bar
 
 _MOST_MARKS = 8
+_LONGEST_NAME = 24
+# So many nodes are sample enough for how many GPUs a node has.
+_SAMPLED_NODES = 100
+# A digit or a mark, and a space.
+_FIGURE_WIDTH = 2
+_STATE_WIDTH = 16
 
 
 class _Grid(NamedTuple):
@@ -48,13 +54,12 @@ class NodeMap(LineView, can_focus=True):
         return self.nodes[self.cursor] if self.nodes else None
 
     def show(self, nodes: Sequence[Node], gpu_type: str | None) -> None:
-        name = self.current and self.current.name
+        """The cursor stays on its node."""
+        name = self.current.name if self.current else None
         self.nodes, self._gpu_type = nodes, gpu_type
-        self._name_width = min(max((len(node.name) for node in nodes), default=0), 24)
-        # A hundred nodes are sample enough for how many GPUs a node has.
-        kinds = {node.gpus for node in nodes[:: max(len(nodes) // 100, 1)]}
-        most = max((gpus.total for kind in kinds for gpus in kind if gpus.type == gpu_type), default=1)
-        self._marks = min(most, _MOST_MARKS)
+        longest_name = max((len(node.name) for node in nodes), default=0)
+        self._name_width = min(longest_name, _LONGEST_NAME)
+        self._marks = min(_most_gpus(nodes, gpu_type), _MOST_MARKS)
         self.cursor = next((index for index, node in enumerate(nodes) if node.name == name), 0)
         self._arrange()
 
@@ -66,7 +71,8 @@ class NodeMap(LineView, can_focus=True):
     def shows_names(self) -> bool:
         if self._by_name is not None:
             return self._by_name
-        return len(self.nodes) <= (self.size.width - 1) // self._named_width * self.size.height
+        columns = (self.size.width - 1) // self._named_width
+        return len(self.nodes) <= columns * self.size.height
 
     @property
     def _is_a_list(self) -> bool:
@@ -74,6 +80,7 @@ class NodeMap(LineView, can_focus=True):
 
     @property
     def _named_width(self) -> int:
+        """A name has a space on each side, and its marks have two after them."""
         return self._name_width + self._marks + 4
 
     def _fit_grid(self) -> _Grid:
@@ -83,11 +90,11 @@ class NodeMap(LineView, can_focus=True):
         if self.shows_names:
             return _Grid(0, self._named_width, max(room // self._named_width, 1))
         label_width = self._name_width + 2
-        columns = max((room - label_width) // 2, 1)
+        columns = max((room - label_width) // _FIGURE_WIDTH, 1)
         if columns > 10:
             # Rows of round length make a node easy to find by its number.
             columns -= columns % 10
-        return _Grid(label_width, 2, columns)
+        return _Grid(label_width, _FIGURE_WIDTH, columns)
 
     def _arrange(self) -> None:
         self._grid = self._fit_grid()
@@ -108,6 +115,7 @@ class NodeMap(LineView, can_focus=True):
         self.cursor = max(min(self.cursor + step, len(self.nodes) - 1), 0)
         line = self.cursor // across
         self.refresh_line(line)
+        # Scroll no further than it takes to keep the cursor in sight.
         top = min(max(self.scroll_offset.y, line - self.size.height + 1), line)
         self.scroll_to(y=top, animate=False, force=True)
         self.post_message(self.Moved())
@@ -171,20 +179,29 @@ class NodeMap(LineView, can_focus=True):
         named = [(" ", ""), *fit(node.name, self._name_width), (" ", ""), *fit(marks, self._marks + 2)]
         if not self._is_a_list:
             return named
-        use = f"{node.cpus_used:>4}/{node.cpus} CPUs {node.memory_used_mib // 1024:>5}/{node.memory_mib // 1024} GiB  "
-        state = fit(node_state(node), 16)
+        used_gib, gib = node.memory_used_mib // 1024, node.memory_mib // 1024
+        use = f"{node.cpus_used:>4}/{node.cpus} CPUs {used_gib:>5}/{gib} GiB  "
+        state = fit(node_state(node), _STATE_WIDTH)
         return fit([*named, *state, (use, "dim"), (node_reason(node.reason), "yellow")], self.size.width)
 
     def _figure(self, node: Node) -> list[Span]:
+        """Return the number of free GPUs or, if none is, a mark for why not."""
         if self._gpu_type is None:
             text, style = _cpu_mark(node)
         elif free := node.free_gpus(self._gpu_type):
-            text, style = str(free) if free < 10 else "+", "bold green" if node.is_wholly_free else "green"
+            text = str(free) if free < 10 else "+"
+            style = "bold green" if node.is_wholly_free else "green"
         elif any(gpus.unallocated for gpus in node.gpus if gpus.type == self._gpu_type):
             text, style = MARKS["not available"]
         else:
             text, style = MARKS["in use"]
         return [(f"{text} ", style)]
+
+
+def _most_gpus(nodes: Sequence[Node], gpu_type: str | None) -> int:
+    stride = max(len(nodes) // _SAMPLED_NODES, 1)
+    totals = [gpus.total for node in nodes[::stride] for gpus in node.gpus if gpus.type == gpu_type]
+    return max(totals, default=1)
 
 
 def _cpu_mark(node: Node) -> Span:

@@ -1,16 +1,11 @@
 """A log on screen. It holds one page; a Pager on another thread does all the reading."""
 
-import re
 import time
 from collections.abc import Callable
-from functools import lru_cache
-from itertools import accumulate, pairwise
+from functools import partial
 from pathlib import Path
 
 from rich.cells import cell_len, chop_cells
-from rich.segment import Segment
-from rich.style import Style
-from rich.text import Text
 from textual import events
 from textual.message import Message
 from textual.strip import Strip
@@ -18,8 +13,8 @@ from textual.widget import Widget
 
 from clusterq.app.background import in_thread
 from clusterq.app.keys import bindings
+from clusterq.app.widgets.log_lines import MARK, NO_MARK, match_column, whole_line, wrapped
 from clusterq.app.widgets.spans import fit, strip_of
-from clusterq.app.widgets.text_pane import CONSOLE
 from clusterq.base.errors import ClusterqError
 from clusterq.base.units import format_bytes
 from clusterq.logs.folding import LogRow
@@ -30,7 +25,6 @@ Request = Callable[[Pager], object]
 _POLL_SECONDS = 0.3
 # A scan may go on for this long after a newer key press.
 _GRACE_SECONDS = 0.2
-_RANK_COLOURS = ("cyan", "magenta", "blue", "green", "yellow")
 
 
 class LogView(Widget, can_focus=True):
@@ -53,7 +47,7 @@ class LogView(Widget, can_focus=True):
         self._requests: list[Request] = []
         self._reading_since: float | None = None
         self._pager: Pager | None = None
-        self._shift = 0
+        self._shift = 0  # How many cells are scrolled out at the left.
         self._strips: list[Strip] | None = None
 
     @property
@@ -96,41 +90,50 @@ class LogView(Widget, can_focus=True):
                 # Not called here: a worker that is cancelled before it starts would leave a coroutine unawaited.
                 self.run_worker(self._read)  # type: ignore[arg-type]
 
+    def _reread(self) -> None:
+        """Any request brings a fresh page, so this one does nothing."""
+        self.request(lambda _: None)
+
     def _may_keep_scanning(self) -> bool:
+        """The Pager asks this on its own thread, so the time is read only once."""
         since = self._reading_since
-        return since is not None and (not self._requests or time.monotonic() - since < _GRACE_SECONDS)
+        if since is None:
+            return False
+        return not self._requests or time.monotonic() - since < _GRACE_SECONDS
 
     async def _read(self) -> None:
         pager = self._pager
         try:
             while pager and self._requests:
-                requests, self._requests, self._reading_since = self._requests, [], time.monotonic()
+                requests, self._requests = self._requests, []
+                self._reading_since = time.monotonic()
                 pager.height = max(self.size.height, 1)
                 pager.wrap_width = self._text_width if self.wrap else None
                 try:
-                    self._show(await in_thread(lambda: _serve(pager, requests)), None)  # noqa: B023
+                    self._show(await in_thread(partial(_serve, pager, requests)), None)
                 except ClusterqError as error:
                     self._show(None, error)
         finally:
+            # Another file may have been opened meanwhile, and be read by a worker of its own.
             if pager is self._pager:
                 self._reading_since = None
 
     def _show(self, page: Page | None, error: ClusterqError | None) -> None:
-        was_slow = self.is_slow
-        if page != self.page or str(error) != str(self.error) or was_slow:
-            if page and page.marked != (self.page and self.page.marked):
-                self._shift = self._shift_to_match(page)
-            self.page, self.error = page, error
-            self.redraw()
-            self.post_message(self.Changed())
-
-    def _match_column(self, row: LogRow) -> int:
-        text = row.label + row.line.plain.expandtabs(8)
-        start = (text.lower() if self.highlight.islower() else text).find(self.highlight)
-        return cell_len(text[: max(start, 0)])
+        is_same = page == self.page and str(error) == str(self.error)
+        # After a slow read, the border's note has to go even if the page is the same.
+        if is_same and not self.is_slow:
+            return
+        marked_before = self.page.marked if self.page else None
+        if page and page.marked != marked_before:
+            self._shift = self._shift_to_match(page)
+        self.page, self.error = page, error
+        self.redraw()
+        self.post_message(self.Changed())
 
     def _shift_to_match(self, page: Page) -> int:
-        column = next((self._match_column(row) for row in page.rows if row.offset == page.marked), 0)
+        """Return the shift that brings the marked row's match into sight."""
+        marked = [row for row in page.rows if row.offset == page.marked]
+        column = match_column(marked[0], self.highlight) if marked else 0
         if column + cell_len(self.highlight) <= self._text_width:
             return 0
         return max(column - self._text_width // 2, 0)
@@ -151,11 +154,11 @@ class LogView(Widget, can_focus=True):
         if self.is_slow:
             self.post_message(self.Changed())
         elif self._is_idle and self.is_attached and self.screen.is_current and self.size.height:
-            self.request(lambda _: None)
+            self._reread()
 
     def on_resize(self) -> None:
         self.redraw()
-        self.request(lambda _: None)
+        self._reread()
 
     def action_up(self) -> None:
         self.request(lambda pager: pager.scroll(-1))
@@ -214,7 +217,7 @@ class LogView(Widget, can_focus=True):
         match_line = 0
         for row in page.rows:
             if row.offset == page.marked and self.wrap:
-                match_line = len(strips) + self._match_column(row) // self._text_width
+                match_line = len(strips) + match_column(row, self.highlight) // self._text_width
             strips += (strip.apply_style(base) for strip in self._draw_row(row, page))
         height = self.size.height
         if page.following:
@@ -230,16 +233,13 @@ class LogView(Widget, can_focus=True):
         return "No line comes from these ranks." if self.page.size else "The log is empty."
 
     def _draw_row(self, row: LogRow, page: Page) -> list[Strip]:
-        colour = _RANK_COLOURS[(row.line.rank or 0) % len(_RANK_COLOURS)] if len(row.ranks) == 1 else "dim"
-        whole, width = _styled(row.label, colour, row.line.text, self.highlight), self._text_width
-        cuts = [self._shift, self._shift + width]
+        line = whole_line(row, self.highlight)
         if self.wrap:
-            # Not at multiples of the width, which may fall inside a wide character.
-            cuts = [0, *accumulate(map(cell_len, chop_cells(whole.text, width) or [""]))]
-        mark = Segment(" ", Style())
-        if row.offset == page.marked:
-            mark = Segment("▶", Style.parse("bold yellow"))
-        return [Strip([mark, *whole.crop(start, end)]) for start, end in pairwise(cuts)]
+            pieces = wrapped(line, self._text_width)
+        else:
+            pieces = [line.crop(self._shift, self._shift + self._text_width)]
+        mark = MARK if row.offset == page.marked else NO_MARK
+        return [Strip([mark, *piece]) for piece in pieces]
 
 
 def _serve(pager: Pager, requests: list[Request]) -> Page:
@@ -250,14 +250,3 @@ def _serve(pager: Pager, requests: list[Request]) -> Page:
         return pager.page()
     finally:
         pager.file.close()
-
-
-@lru_cache(maxsize=200)
-def _styled(label: str, colour: str, line: str, highlight: str) -> Strip:
-    text = Text.from_ansi(line) if "\x1b" in line else Text(line)
-    text.expand_tabs(8)
-    if highlight:
-        flags = re.IGNORECASE if highlight.islower() else 0
-        text.highlight_regex(re.compile(re.escape(highlight), flags), "reverse yellow")
-    segments = Text.assemble((label, colour), text).render(CONSOLE)
-    return Strip([Segment(segment.text, segment.style or Style()) for segment in segments])
