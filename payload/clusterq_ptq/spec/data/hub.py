@@ -47,7 +47,7 @@ class Card:
     @classmethod
     def of(cls, dataset: str, metadata: Any) -> "Card":
         entries = metadata.get("configs") if metadata else None
-        configs = {}
+        configs: dict[str, Mapping[str, Any]] = {}
         for entry in entries if isinstance(entries, list) else ():
             if isinstance(entry, dict) and "config_name" in entry:
                 configs[str(entry["config_name"])] = entry
