@@ -218,6 +218,8 @@ def earlier_checkpoints(tmp_path, monkeypatch):
         "none.yaml": "output: softmax\nlog_file: ${now}.log\ncheckpoint_dir: base\nsave_dir: ???\nloop: &a {b: *a}",
         "broken.yaml": "output_dir: [",
         "results.json": "[]",
+        "over-1.yaml": "trainer: {output_dir: out/1}",
+        "over-2.yaml": "trainer: {output_dir: out/2}",
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
@@ -267,6 +269,13 @@ def test_an_output_that_runs_share_is_refused(earlier_checkpoints, line, named):
         "train.py --ckpt_path old.ckpt",
         "train.py a.yaml trainer.output_dir=out/{run}",
         "train.py a.yaml --output_dir $CLUSTERQ_RUN_DIR",
+        "train.py a.yaml --opts trainer.output_dir mine/{lr}/{seed}",
+        "train.py a.yaml --set=trainer.output_dir=mine/{lr}/{seed}",
+        "train.py a.yaml --dest out/{lr}/{seed}",
+        "train.py a.yaml --tag {run}",
+        "train.py a.yaml --id $SLURM_JOB_ID",
+        "train.py --init checkpoints/base.pt --data=outputs/tokens",
+        "train.py /ckpts/only-on-the-nodes",
         "train.py none.yaml broken.yaml results.json org/model results/{run} >> results.csv",
         "python eval.py --checkpoint-dir old",
         "OUT=out; train.py --out $OUT/{run}",
@@ -279,6 +288,17 @@ def test_an_output_that_runs_share_is_refused(earlier_checkpoints, line, named):
 )
 def test_what_is_no_shared_output_is_let_through(earlier_checkpoints, code):
     assert shared_outputs(body=code) == []
+
+
+def test_a_later_settings_file_may_keep_the_runs_apart(earlier_checkpoints):
+    assert not list(check_outputs(runs_of("n=1,2", body="train.py a.yaml over-{n}.yaml")))
+
+
+def test_a_path_that_is_yet_to_come_or_lies_on_the_nodes_may_be_an_input(earlier_checkpoints):
+    command = ["p", "checkpoints/last.pt"]
+    assert shared_outputs(command=command)
+    assert not shared_outputs(command=command, resources={"dependency": "afterok:7"})
+    assert not shared_outputs(command=command, launch={"workdir": "/only/on/the/nodes"})
 
 
 def test_the_plans_own_keys_name_outputs_too(earlier_checkpoints):

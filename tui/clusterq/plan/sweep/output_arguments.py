@@ -35,12 +35,14 @@ _NO_PATH = re.compile(
     r"(?i)-.*|[<>;&|()\n]|[\d.]*\d|/dev/.*|true|false|none|null|no|yes|jsonl?|csv|tsv|yaml|te?xt|table|std(out|err)|"
 )
 _LIKE_A_PATH = re.compile(r"[^=]*(/.*|\.[A-Za-z]\w*)|(out|res|run|log|ckpt|checkpoint|exp)[\w-]*")
-# Whatever its option, such a path is no input if it does not exist.
+# Such a path is taken for an output if it does not exist, unless its option names an input.
 _NAMES_OUTPUT = re.compile(r"(\.*/)*(out|outputs?|results?|runs|ckpts?|checkpoints?)(/\S*|\.[a-z]+)")
+_NAMES_INPUT = re.compile(r"(?i)data|input|init|load|from|pretrained|teacher|base|source|src|^-*model$")
 # What the job fills in may hold its id, or the time.
 _FILLED_LATER = re.compile(r"[$`%]|\{output}")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)}")
 _OF_THE_JOB = ("SLURM", "CLUSTERQ_", "TMPDIR")
+_OWN_TO_A_JOB = re.compile(r"SLURM_(ARRAY_)?(JOB|TASK)_?ID|CLUSTERQ_RUN_DIR|\{output}")
 _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*['"]?(\w+)['"]?(.*)\n[\s\S]*?^\t*\1$""", re.MULTILINE)
 
 
@@ -54,7 +56,7 @@ class Output(NamedTuple):
     settings_file: str = ""
 
 
-def outputs_of(values: Values) -> list[Output]:
+def outputs_of(values: Values, label: str) -> list[Output]:
     """Return what a run's arguments, redirections, variables and settings files name as outputs."""
     words, code = _words(values)
     candidates = list(_candidates(values, words, code))
@@ -74,25 +76,50 @@ def outputs_of(values: Values) -> list[Output]:
     # Any place or name that the command gives may be what keeps the runs apart.
     if any(_kind_of(item.option) != "vague" for item in candidates) or outputs or "cd" in words:
         return outputs
-    return list(_outputs_without_an_option(values, words))
-
-
-def _outputs_without_an_option(values: Values, words: list[str]) -> Iterator[Output]:
     folder = workdir_of({"launch": _table(values, "launch")})
+    return list(_new_paths(values, words, folder)) or _in_settings_files(values, words, folder, label)
+
+
+def _new_paths(values: Values, words: list[str], folder: str) -> Iterator[Output]:
+    """Yield the arguments that are named like outputs, and that would have to exist if they were inputs."""
     runtime = _table(values, "runtime")
-    may_appear = values.get("after") or runtime.get("setup") or runtime.get("image")
+    waits = values.get("after") or _table(values, "resources").get("dependency")
+    if waits or runtime.get("setup") or runtime.get("image"):
+        return
     for before, word in zip(["", *words], words, strict=False):
         name, _, path = word.rpartition("=")
-        if _FILLED_LATER.search(path) or before.endswith((">", "-a")):
+        option = name or (before if before.startswith("-") else "the argument")
+        if not _NAMES_OUTPUT.fullmatch(path) or _FILLED_LATER.search(path) or before.endswith((">", "-a")):
             continue
         place = absolute(path, folder)
-        if _NAMES_OUTPUT.fullmatch(path) and not may_appear and not os.path.lexists(place):
-            yield Output(name or (before if before.startswith("-") else "the argument"), path, place)
-        for key, value in settings_in(place):
-            is_path = re.search(f"{_PLACE}$", key) or _LIKE_A_PATH.fullmatch(value)
-            is_certain = not _NO_PATH.fullmatch(value) and not re.search(r"[$%{?]", value)
-            if _kind_of(key) == "written" and is_path and is_certain:
-                yield Output(key, value, absolute(value, folder), path)
+        # A folder that is not here may be on the nodes alone.
+        is_here = os.path.isdir("/" + place.split("/")[1] if path.startswith("/") else folder)
+        if is_here and not os.path.lexists(place) and not _NAMES_INPUT.search(option):
+            yield Output(option, path, place)
+
+
+def _in_settings_files(values: Values, words: list[str], folder: str, label: str) -> list[Output]:
+    """Return the outputs that the command's settings files hold, unless it may override them."""
+    settings: dict[str, Output] = {}
+    others = [str(value) for value in _table(_table(values, "runtime"), "env").values()]
+    for word in words:
+        path = word.rpartition("=")[2]
+        found = settings_in(absolute(path, folder))
+        # A later file overrides an earlier one.
+        settings |= {key: Output(key, value, absolute(value, folder), path) for key, value in found}
+        if not found:
+            others.append(word)
+    if any(label in text or _OWN_TO_A_JOB.search(text) for text in others):
+        return []
+    # As in `--opts OUTPUT_DIR x` or `--set=output_dir=x`.
+    overridden = {part for text in others for part in re.split(r"[=, ]", text)}
+    outputs = []
+    for key, item in settings.items():
+        is_path = re.search(f"(?i){_PLACE}$", key) or _LIKE_A_PATH.fullmatch(item.path)
+        is_certain = not _NO_PATH.fullmatch(item.path) and not re.search(r"[$%{?]", item.path)
+        if _kind_of(key) == "written" and is_path and is_certain and key not in overridden:
+            outputs.append(item)
+    return outputs
 
 
 @lru_cache(1024)

@@ -100,7 +100,7 @@ def check_outputs(runs: list[Combination]) -> Iterator[Finding]:
 
 def _outputs(run: Combination) -> list[Output]:
     """Return what the run writes. `output_path` counts unless the program is given a place inside it."""
-    outputs = outputs_of(run.values)
+    outputs = outputs_of(run.values, run.label)
     if declared := _text_at(run.values, "output_path"):
         place = absolute(declared, absolute(_text_at(run.values, "launch.workdir"), str(Path.cwd())))
         if not any(is_within(output.place, place) for output in outputs):
