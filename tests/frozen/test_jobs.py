@@ -103,6 +103,19 @@ def test_a_body_and_a_users_own_scripts(tree):
     assert "/dev/shm/clusterq-" in Path(f"slurm-{plain['job_id']}.out").read_text()
 
 
+def test_an_own_script_fails_if_its_hook_was_emptied(tree):
+    write(tree, {"job.sh": "#!/bin/bash -x\n#SBATCH --hold\ntouch ran-$SLURM_JOB_ID\n"})
+    whole, damaged = (clusterq_json("submit", "job.sh", "--no-agent") for _ in range(2))
+    Path(damaged["run_dir"], "code/.clusterq/bash-env.sh").write_text("")
+    whole_id, damaged_id = whole["job_id"], damaged["job_id"]
+    slurm("scontrol", "release", f"{whole_id},{damaged_id}")
+    assert wait_for_state(damaged_id, "COMPLETED", "FAILED", "CANCELLED") == "FAILED"
+    assert "frozen code is gone" in Path(f"slurm-{damaged_id}.out").read_text()
+    assert not Path(f"ran-{damaged_id}").exists()
+    wait_for_state(whole_id, "COMPLETED")
+    assert Path(f"slurm-{whole_id}.out").read_text() == f"+ touch ran-{whole_id}\n"
+
+
 def test_a_result_that_a_sweeps_runs_share_unseen_is_kept_and_the_first_run_can_go(tree):
     program = """\
 import os, sys

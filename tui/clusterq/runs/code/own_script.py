@@ -11,6 +11,14 @@ from clusterq.runs.record import Run
 from clusterq.sbatch.script import Script
 from clusterq_ptq.spec import run_files
 
+# Bash expands BASH_ENV, and passes over a file that is empty or gone. So the value itself has to stop the job.
+# Without the code's record, the node does not see the run directory, and the script runs as under plain sbatch.
+_STOP_IF_DAMAGED = (
+    "$({ [[ -s $CLUSTERQ_CODE/.clusterq/bash-env.sh && -s $CLUSTERQ_CODE/.clusterq/begin.sh"
+    f" || ! -e ${{CLUSTERQ_CODE%/*}}/{run_files.CODE_RECORD} ]]; }} 2> /dev/null ||"
+    """ { echo "clusterq: error: the job's frozen code is gone from $CLUSTERQ_CODE" >&2; kill $$; })"""
+)
+
 
 def freeze_for_script(
     run: Run,
@@ -37,7 +45,7 @@ def freeze_for_script(
         before = environ["CLUSTERQ_AGENT_START"]
     return {
         # Bash expands this value, so the path itself cannot stand in it.
-        "BASH_ENV": "$CLUSTERQ_CODE/.clusterq/bash-env.sh",
+        "BASH_ENV": f"$CLUSTERQ_CODE/.clusterq/bash-env.sh{_STOP_IF_DAMAGED}",
         "CLUSTERQ_CODE": str(run.folder / run_files.CODE),
         "CLUSTERQ_CODE_JOB": "waiting",
         "CLUSTERQ_CODE_BASH_ENV": before,

@@ -6,7 +6,8 @@ export CLUSTERQ_CODE=${BASH_SOURCE[0]%/.clusterq/*} CLUSTERQ_CODE_JOB=$SLURM_JOB
 unset CLUSTERQ_CODE_SHELL CLUSTERQ_CODE_EDITED CLUSTERQ_CODE_SETUP
 
 # A crash of the file system can leave a hook empty, and the job would then run today's files without a word.
-if ! (cd "$CLUSTERQ_CODE/.clusterq" && sha256sum --check --status --strict checksums); then
+# BusyBox, which a small image has, knows no long options.
+if ! (cd "$CLUSTERQ_CODE/.clusterq" && sha256sum -c checksums > /dev/null); then
     echo "clusterq: error: cannot read the job's frozen code: $CLUSTERQ_CODE is damaged" >&"${clusterq_errors:-2}"
     exit 1
 fi
