@@ -1,10 +1,19 @@
 """A new job takes an old one's place, and nothing is lost if it cannot."""
 
+import os
 import re
+import resource
 import shlex
+import shutil
+import signal
+import subprocess
+from functools import partial
 from pathlib import Path
 
+import pytest
+
 from support.cluster import (
+    CLUSTERQ,
     clusterq,
     clusterq_json,
     job_field,
@@ -54,6 +63,42 @@ def test_a_waiting_job_is_cancelled_only_once_its_replacement_has_its_dependents
     assert f"Job {new} has already replaced" in clusterq("resubmit", old, "--replace", status=2).stderr
     # Its plan still names the cancelled job.
     assert dependency_of(paste(f"clusterq resubmit {second} --replace")) == f"afterok:{new}"
+
+
+@pytest.mark.parametrize("flags", [["--replace"], []], ids=["replace", "plain"])
+def test_an_interrupt_before_sbatch_answers_leaves_no_follower_behind(sandbox, flags):
+    old = submit_shell("true", "--directive=--hold")["job_id"]
+    follower = submit_shell("true", f"--after={old}")["job_id"]
+    if not flags:
+        slurm("scancel", old)
+    wrapper = Path("bin", "sbatch").absolute()
+    wrapper.parent.mkdir()
+    # As a terminal does, it signals the whole process group.
+    wrapper.write_text(
+        f'#!/bin/bash\n{shutil.which("sbatch")} "$@" || exit\n[[ $1 != --parsable ]] || kill -INT 0\n'
+    )
+    wrapper.chmod(0o755)
+    done = subprocess.run(
+        [*CLUSTERQ, "resubmit", old, *flags],
+        env=os.environ | {"PATH": f"{wrapper.parent}:{os.environ['PATH']}"},
+        start_new_session=True,
+        preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert dependency_of(follower) == f"afterok:{done.stdout.split()[-1]}"
+    assert job_field(old, "State") == "CANCELLED"
+
+
+def test_a_disk_with_room_for_the_run_but_little_more_replaces_nothing(sandbox):
+    old = submit_shell("true", "--directive=--hold")["job_id"]
+    little_room = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
+    done = subprocess.run(
+        [*CLUSTERQ, "resubmit", old, "--replace"], preexec_fn=little_room, capture_output=True, text=True
+    )
+    assert "Nothing was submitted" in done.stderr
+    assert slurm("squeue", "--noheader", "--format=%i") == old
 
 
 def test_the_remedy_of_a_failed_job_revives_the_jobs_that_it_doomed(sandbox):

@@ -231,7 +231,8 @@ def hanging_submit(command, before_it_hangs, **options):
     )
     slow.chmod(0o755)
     environ = os.environ | {"PATH": f"{slow.parent}:{os.environ['PATH']}", "CLUSTERQ_TIMEOUT": "300"}
-    argv = [*CLUSTERQ, "submit", *QUICK, "--sweep=nodes=1,2", "--sweep=x=1,2", "--", "echo", "{x}"]
+    sweep = ["-Jtaken-back", "--sweep=nodes=1,2", "--sweep=x=1,2"]
+    argv = [*CLUSTERQ, "submit", *QUICK, *sweep, "--", "echo", "{x}"]
     with subprocess.Popen(argv, env=environ, stderr=subprocess.PIPE, text=True, **options) as submit:
         try:
             wait_until(Path("hangs").exists)
@@ -250,6 +251,7 @@ def test_an_interrupt_leaves_no_job_though_sbatch_had_yet_to_answer(sandbox, num
         assert submit.wait() == 130
     assert not queued()
     assert not list(default_runs_dir().glob("*"))
+    assert "nor the name of one of your jobs" in clusterq("resubmit", "taken-back", status=2).stderr
 
 
 @pytest.mark.parametrize(

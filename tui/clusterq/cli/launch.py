@@ -34,6 +34,7 @@ def launch_plan(
     options: SubmitOptions,
     replacement: "Replacement | None" = None,
 ) -> None:
+    from clusterq.runs.all_or_none import with_handover
     from clusterq.services.chains.handover import hand_over
 
     checked = planner.check(
@@ -47,11 +48,14 @@ def launch_plan(
     print_findings(checked.findings)
 
     def submit() -> "Run":
-        if not replacement:
-            run = planner.submit(checked, force=options.force)
-            told = hand_over(planner.earlier, run) if planner.earlier else []
-        else:
+        if replacement:
             run, told = replacement.submit(planner, checked, force=options.force)
+        elif planner.earlier:
+            with with_handover():
+                run = planner.submit(checked, force=options.force)
+                told = hand_over(planner.earlier, run)
+        else:
+            run, told = planner.submit(checked, force=options.force), []
         print_findings(told)
         if planner.earlier and planner.earlier.group and not run.group:
             say(f"A parameter has changed, so this job is no run of the sweep {planner.earlier.group}.")

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,6 +54,7 @@ class Submits:
 
 
 _CURRENT = ContextVar[Submits | None]("submits", default=None)
+_HANDOVER = ContextVar[ExitStack | None]("handover", default=None)
 
 
 def current_submits() -> Submits | None:
@@ -83,10 +84,30 @@ def all_or_none() -> Iterator[Submits]:
         raise
     else:
         # From here on it is all of them.
+        commit_to_handover()
         with _on_signals(signal.SIG_IGN):
             _release(submits)
     finally:
         _CURRENT.reset(token)
+
+
+@contextmanager
+def with_handover() -> Iterator[None]:
+    """Enclose a resubmit, and the moving of the jobs that wait for the old job.
+
+    An interrupt stops it until the new job may start. After that it is ignored, or those jobs would be left behind.
+    """
+    with ExitStack() as until_the_end:
+        until_the_end.callback(_HANDOVER.reset, _HANDOVER.set(until_the_end))
+        yield
+
+
+def commit_to_handover() -> bool:
+    """Ignore interrupts until the end of the `with_handover` block. Tell whether this thread is in one."""
+    until_the_end = _HANDOVER.get()
+    if until_the_end:
+        until_the_end.enter_context(_on_signals(signal.SIG_IGN))
+    return bool(until_the_end)
 
 
 def _interrupt(_number: int, _frame: FrameType | None) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from clusterq.runs.record import Run, is_run_folder
 from clusterq.runs.store import iter_runs
 from clusterq.runs.tracking import cluster_name
 from clusterq.slurm.jobs import JOB_ID, Job, current_user, list_history, list_jobs
+from clusterq_ptq.spec import run_files
 
 LAST = "last"
 # What follows this is a name, even if it looks like an id, a path or `last`.
@@ -28,6 +30,10 @@ _SAME_COMMAND_SECONDS = 5
 _RUNS_FOR_A_SUGGESTION = 200
 _IDS_IN_A_WARNING = 20
 _LOG_SUFFIXES = (".log", ".out", ".err", ".txt")
+# The end of a plan's command or submit line: its script, and then its run directory if Slurm shows arguments.
+_SCRIPT_OF_A_RUN = re.compile(
+    rf"(?:^| )(/(?:(?! /).)*/\d{{8}}-\d{{6}}-[\w.-]+)/{re.escape(run_files.SCRIPT)}(?: \1)?$"
+)
 
 
 class Meaning(NamedTuple):
@@ -79,7 +85,7 @@ def meaning_of(reference: str) -> Meaning:
     elif newer_elsewhere:
         return Meaning(_reference_to(_submitted_with(newer_elsewhere, name)))
     else:
-        raise _no_such_name(name, [*queued, *accounted])
+        raise _no_such_name(name, _called(None, [*queued, *accounted]))
 
     job_id, others = ids[0], _active_ids(_called(name or LAST, queued), but=ids)
     if name:
@@ -187,7 +193,15 @@ def _reference_to(runs: list[Run]) -> str:
 
 
 def _called(name: str | None, jobs: list[Job]) -> list[Job]:
-    return [job for job in jobs if name in (None, job.name)]
+    return [job for job in jobs if name in (None, job.name) and not _was_taken_back(job)]
+
+
+def _was_taken_back(job: Job) -> bool:
+    """Tell a job of a submit that failed half-way: it was cancelled while it waited, and its folder removed."""
+    if job.state != "CANCELLED" or job.elapsed:
+        return False
+    script = _SCRIPT_OF_A_RUN.search(job.command or job.submit_line)
+    return bool(script and not os.path.isdir(script[1]))
 
 
 def _active_ids(jobs: list[Job], but: list[str]) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from clusterq.runs.record import Run
 from clusterq_ptq.spec import run_files
 
 _RUNS_KEPT_IN_MEMORY = 20_000
+_SPARE_BYTES = 256 * 1024
 
 
 def default_runs_dir() -> Path:
@@ -56,6 +57,17 @@ def folder_at(folder: Path) -> Iterator[Path]:
         if isinstance(fault, OSError):
             raise _cannot_prepare(folder, fault) from error
         raise
+
+
+def require_room(folder: Path) -> None:
+    """Raise OSError unless there is room for what is recorded after sbatch: the job's id, and who waits for it.
+
+    Only a write meets a quota, and only random bytes take room on a disk that compresses.
+    """
+    trial = folder / ".room"
+    with trial.open("wb") as file:
+        file.write(os.urandom(_SPARE_BYTES))
+    trial.unlink()
 
 
 def discard(folder: Path) -> None:

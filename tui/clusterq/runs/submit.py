@@ -15,14 +15,14 @@ from clusterq.plan.paths import absolute_log
 from clusterq.plan.payload import AGENT_PACKAGE, PACKAGE
 from clusterq.plan.script.packages import needs_payload
 from clusterq.plan.storage import to_toml
-from clusterq.runs.all_or_none import current_submits
+from clusterq.runs.all_or_none import commit_to_handover, current_submits
 from clusterq.runs.chain_links import join_chain
 from clusterq.runs.changes_in_slurm import record_submit
 from clusterq.runs.code.snapshot import Snapshot
 from clusterq.runs.group import Member, tag_of
 from clusterq.runs.payload_copy import copy_package
 from clusterq.runs.record import Run
-from clusterq.runs.store import discard, run_folder
+from clusterq.runs.store import discard, require_room, run_folder
 from clusterq.runs.tracking import cluster_name
 from clusterq.slurm import sbatch
 from clusterq.slurm.commands import SlurmAbsent, SlurmRefused
@@ -49,6 +49,9 @@ def submit_draft(
         copy_payload(draft, folder)
         run = fill_run_folder(folder, draft, estimated_memory_bytes, snapshot or Snapshot(), member)
         run.save()
+        # A sweep or a chain is taken back if the disk fills.
+        if not current_submits():
+            require_room(folder)
     options = options_for(run, draft, sbatch_options, behind)
     return submit_run(run, [*options, run.script, str(folder)], sbatch.isolated_environ() | draft.secrets)
 
@@ -142,6 +145,7 @@ def send(
         accepted = sbatch.submit(["--hold", *arguments], environ)
         submits.job_ids[script] = accepted.job_id
         return accepted
+    is_resubmit = commit_to_handover()
     try:
         return sbatch.submit(arguments, environ)
     except (SlurmRefused, SlurmAbsent):
@@ -151,6 +155,8 @@ def send(
     except (SlurmUnreachable, KeyboardInterrupt) as error:
         doubt = "The job may have been accepted all the same."
         fix = f"Before you submit again, see whether `clusterq jobs` lists it. Its run directory is {folders[0]}."
+        if is_resubmit:
+            fix += " If it is listed, cancel it and resubmit, since it has not taken the earlier job's place."
         if isinstance(error, SlurmUnreachable):
             raise SlurmUnreachable(f"{error.cause} {doubt}", fix) from error
         raise Interrupted(f"sbatch was interrupted. {doubt}", fix) from None

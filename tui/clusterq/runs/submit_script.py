@@ -17,7 +17,7 @@ from clusterq.runs.own_lines import sizes_of_logs
 from clusterq.runs.payload_copy import prepare_for_script
 from clusterq.runs.record import Run
 from clusterq.runs.script_call import ScriptCall
-from clusterq.runs.store import run_folder
+from clusterq.runs.store import require_room, run_folder
 from clusterq.runs.submit import make_log_folders, submit_run
 from clusterq.runs.tracking import cluster_name
 from clusterq.sbatch.script import Script
@@ -88,6 +88,7 @@ def submit_script(
         make_log_folders(run)
         join_chain(folder, links)
         run.save()
+        require_room(folder)
     run = submit_run(run, [*options, run.script, *call.arguments], environ)
     return _record_submit_time(run)
 

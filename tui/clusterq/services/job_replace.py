@@ -14,6 +14,7 @@ from clusterq.base.errors import BadInput, ClusterqError
 from clusterq.base.files import read_json, write_json
 from clusterq.base.findings import Finding
 from clusterq.plan.storage import Values
+from clusterq.runs.all_or_none import with_handover
 from clusterq.runs.amended_plan import amended_values
 from clusterq.runs.chain_links import own_terms
 from clusterq.runs.lookup import find_parts, require_known_state
@@ -126,6 +127,7 @@ class Replacement:
 
         return self.submit_with(start, resources.dependency or "", resources.array or "")
 
+    @with_handover()
     def submit_with(
         self, start: Callable[[Sequence[str]], Run], dependency: str, array: str
     ) -> tuple[Run, list[Finding]]:

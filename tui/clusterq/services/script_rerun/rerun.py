@@ -17,6 +17,7 @@ from clusterq.plan.profile import load_profile
 from clusterq.plan.secrets import HIDDEN, redact
 from clusterq.plan.storage import Values
 from clusterq.plan.values import as_references
+from clusterq.runs.all_or_none import with_handover
 from clusterq.runs.amended_plan import amended
 from clusterq.runs.chain_links import read_links
 from clusterq.runs.code.snapshot import Snapshot
@@ -273,8 +274,11 @@ class ScriptRerun:
             request = checked.script.request
             dependency, array = request.value("dependency") or "", request.value("array") or ""
             return self.replacement().submit_with(start, dependency, array)
-        run = start()
-        return run, hand_over(old, run) if old else []
+        if not old:
+            return start(), []
+        with with_handover():
+            run = start()
+            return run, hand_over(old, run)
 
     @contextmanager
     def _in_its_folder(self) -> Iterator[None]:

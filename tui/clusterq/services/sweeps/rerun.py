@@ -13,6 +13,7 @@ from clusterq.plan.storage import Values
 from clusterq.plan.sweep.expansion import MAX_RUNNING, RUN, Combination, Labels, read_limit
 from clusterq.plan.sweep.outputs import check_outputs, move_apart
 from clusterq.plan.sweep.placeholders import filled
+from clusterq.runs.all_or_none import with_handover
 from clusterq.runs.changes_in_slurm import record_changes
 from clusterq.runs.code.record import read_code
 from clusterq.runs.code.snapshot import Snapshot
@@ -47,6 +48,7 @@ class SweepRerun:
     # The limit that those need which ran out of time, if they get no other.
     more_time: MoreTime | None = None
 
+    @with_handover()
     def submit(self) -> tuple[list[Run], list[Finding]]:
         """Return the new runs, and what became of other jobs."""
         sweep = self.checked.sweep
