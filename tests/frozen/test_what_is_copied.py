@@ -218,6 +218,17 @@ def test_the_jobs_of_one_submit_share_a_copy(freeze, project):
     assert again.run() == ["old"]
 
 
+def test_runs_that_were_moved_together_keep_their_shared_copy(freeze, project, tmp_path):
+    repository(project, PROGRAM)
+    write(project, {"b.py": "# not committed"})
+    snapshot = Snapshot()
+    first, _ = (freeze(project, "python", "a.py", snapshot=snapshot) for _ in range(2))
+    moved = first.folder.parent.rename(tmp_path / "archive") / first.folder.name
+    edit_all(project)
+    assert "not committed" in read_code(moved).diff()
+    assert freeze(project, "python", "a.py", snapshot=Snapshot.of_run(moved, "1")).run() == ["old"]
+
+
 def test_a_quantization_freezes_only_a_recipe_file(freeze, project):
     recipe = "imports: {base: recipes/parts/base}\nquantize: {algorithm: max, quant_cfg: []}"
     repository(project, {**PROGRAM, "recipes/mine.yaml": recipe, "recipes/parts/base.yaml": "a: 1"})

@@ -16,7 +16,7 @@ def source_script_in(run_dir: str) -> str:
     script = f"{run_dir}/{run_files.SCRIPT}"
     return f"""\
 tail -c 1 "{script}" | read -r _ ||
-    {{ echo "clusterq: error: {script} is missing or cut short; resubmit the job" >&2; exit 1; }}
+    {{ echo "clusterq: error: {script} is missing, or does not end in a newline; resubmit the job" >&2; exit 1; }}
 # shellcheck disable=SC1091
 source "{script}" "{run_dir}\""""
 

@@ -44,9 +44,18 @@ class CodeRecord:
         return bool(self.trees)
 
     @property
+    def copy(self) -> Path:
+        """Return the folder with all the trees and the hooks."""
+        link = self.run_dir / run_files.CODE
+        if link.is_symlink() and not link.exists():
+            # The runs were moved, and a copy that they share lies beside them.
+            return self.run_dir.resolve().parent / link.readlink().parent.name / run_files.CODE
+        return link
+
+    @property
     def folder(self) -> Path | None:
         """Return the copy of the root, if there is one."""
-        return self.run_dir / run_files.CODE / next(iter(self.trees)) if self.trees else None
+        return self.copy / next(iter(self.trees)) if self.trees else None
 
     @property
     def label(self) -> str:
@@ -58,7 +67,7 @@ class CodeRecord:
     def patch(self) -> bytes:
         """Return the changes that were not committed, as `git apply` takes them."""
         with suppress(OSError):
-            return (self.run_dir / run_files.CODE_DIFF).read_bytes()
+            return (self.copy.parent / run_files.CODE_DIFF).read_bytes()
         return b""
 
     def changed_files(self) -> list[str]:

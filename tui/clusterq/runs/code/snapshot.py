@@ -51,7 +51,7 @@ class Snapshot:
     def of_run(cls, run_dir: Path, job_id: str) -> "Snapshot":
         """Return the code that an earlier run had, or raise BadInput if it has no copy."""
         record = read_code(run_dir)
-        if not record or not record.folder or not (run_dir / run_files.CODE_TOOLS).is_dir():
+        if not record or not record.folder or not (record.copy.parent / run_files.CODE_TOOLS).is_dir():
             fix = "Leave out --same-code to run today's."
             if record and record.commit:
                 fix += f" It ran commit {record.commit[:12]}; see `clusterq code {job_id}`."
@@ -96,7 +96,7 @@ class Snapshot:
         if not self._same_as:
             return False
         for name, root in self._same_as.trees.items():
-            copy = f"{self._same_as.run_dir / run_files.CODE / name}{path.removeprefix(root)}"
+            copy = f"{self._same_as.copy / name}{path.removeprefix(root)}"
             if path.startswith(f"{root}/") and os.path.isfile(copy):
                 return True
         return False
@@ -108,7 +108,7 @@ class Snapshot:
             raise BadInput("--same-code runs the frozen copy, and --no-freeze does not.", "Give one of them.")
         # A copy of its own, so that the earlier run can be deleted. Python's caches would name that run's files.
         shutil.copytree(
-            self._same_as.run_dir / run_files.CODE,
+            self._same_as.copy,
             run_dir / run_files.CODE,
             ignore=shutil.ignore_patterns("__pycache__"),
         )
