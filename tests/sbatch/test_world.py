@@ -94,6 +94,7 @@ FAULTS = [
     ("task-count warning", "-N1 -n4 --gpus=4", "export WORLD_SIZE=$SLURM_NTASKS\npython a.py"),
     ("task-count warning", "-N2 --ntasks-per-node=16 --gpus-per-node=4", "export MASTER_ADDR=$head\nsrun python a.py"),
     ("empty-variable warning", "-N1 --gres=gpu:4", "torchrun --nproc_per_node=$SLURM_GPUS_PER_NODE a.py"),
+    ("empty-variable warning", "-N1 -n1 --gpus-per-task=4", "torchrun --nproc_per_node=$SLURM_GPUS_PER_TASK a.py"),
     ("empty-variable warning", "-N2 --gres=gpu:4", "export WORLD_SIZE=$((SLURM_NTASKS * 4))\nsrun python a.py"),
     ("empty-variable warning", PER_NODE, f"srun bash -c '{STATIC} --node_rank=$SLURM_NODE_ID a.py'"),
     ("empty-variable warning", PER_NODE, f"srun torchrun {SIZE} --rdzv_backend=c10d --rdzv_endpoint=$MASTER_ADDR:1234 a.py"),

@@ -18,14 +18,13 @@ FROM_OPTION = {
     "SLURM_NTASKS_PER_NODE": "ntasks-per-node",
     "SLURM_GPUS": "gpus",
     "SLURM_GPUS_PER_NODE": "gpus-per-node",
-    "SLURM_GPUS_PER_TASK": "gpus-per-task",
     "SLURM_CPUS_PER_TASK": "cpus-per-task",
 }
 _OTHERS = """
 ARRAY_JOB_ID ARRAY_TASK_COUNT ARRAY_TASK_ID ARRAY_TASK_MAX ARRAY_TASK_MIN ARRAY_TASK_STEP CLUSTER_NAME CPUS_ON_NODE
-CPUS_PER_GPU GPUS_ON_NODE GPUS_PER_SOCKET JOBID JOB_ACCOUNT JOB_CPUS_PER_NODE JOB_GID JOB_GPUS JOB_ID JOB_NAME
-JOB_PARTITION JOB_QOS JOB_UID JOB_USER MEM_PER_CPU MEM_PER_GPU MEM_PER_NODE NODE_ALIASES NTASKS_PER_CORE NTASKS_PER_GPU
-NTASKS_PER_SOCKET RESTART_COUNT SRUN_COMM_HOST SRUN_COMM_PORT STEPID STEP_GPUS STEP_ID STEP_RESV_PORTS
+CPUS_PER_GPU GPUS_ON_NODE GPUS_PER_SOCKET GPUS_PER_TASK JOBID JOB_ACCOUNT JOB_CPUS_PER_NODE JOB_GID JOB_GPUS JOB_ID
+JOB_NAME JOB_PARTITION JOB_QOS JOB_UID JOB_USER MEM_PER_CPU MEM_PER_GPU MEM_PER_NODE NODE_ALIASES NTASKS_PER_CORE
+NTASKS_PER_GPU NTASKS_PER_SOCKET RESTART_COUNT SRUN_COMM_HOST SRUN_COMM_PORT STEPID STEP_GPUS STEP_ID STEP_RESV_PORTS
 STEP_TASKS_PER_NODE SUBMIT_DIR SUBMIT_HOST TASKS_PER_NODE TASK_PID TMPDIR TOPOLOGY_ADDR
 """
 KNOWN = frozenset((*NODE_COUNT, *TASK_COUNT, *NODE_LIST, *PER_TASK, *STEP_ONLY, *FROM_OPTION)) | {
@@ -48,6 +47,8 @@ def counts_tasks(request: Request) -> bool:
 
 def why_missing(name: str, job: Request, step: Request | None) -> str | None:
     """Say why a shell lacks one of these variables, if it does. Without `step`, it is the batch shell."""
+    if name == "SLURM_GPUS_PER_TASK":
+        return "newer releases of Slurm, such as 24.11, do not set it even with --gpus-per-task"
     option = FROM_OPTION.get(name)
     if option and option not in job and (step is None or option not in step):
         return f"Slurm sets it only with --{option}"
