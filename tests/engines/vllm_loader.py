@@ -98,6 +98,8 @@ def choose_linear_kernels():
         return (values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
     _custom_ops.scaled_fp8_quant = cast_to_fp8
+    # On a CPU with BF16 instructions, vLLM would repack Mamba's weights with a kernel that this wheel lacks.
+    del _custom_ops.causal_conv1d_weight_pack
     torch.ops._C.gelu_new = None  # looked up, though torch's own is used
     kernels._POSSIBLE_FP8_KERNELS[PlatformEnum.CPU] = [
         kernels.PerTensorTorchFP8ScaledMMLinearKernel,
