@@ -109,6 +109,7 @@ VLLM_COMPRESSED_GAPS: dict[str, Collection[str]] = {
 # Where vLLM reads the lists of layers by names of its own, without mapping the checkpoint's to them.
 VLLM_RENAMES = {
     "GPTJForCausalLM": {".q_proj": ".qkv_proj"},
+    "Lfm2ForCausalLM": {".conv.": ".short_conv."},
     "GPTNeoXForCausalLM": {"embed_out": "lm_head"},
     "GptOssForCausalLM": {".self_attn": ".attn"},
     "MiniMaxM2ForCausalLM": {".block_sparse_moe": ".mlp"},
