@@ -11,8 +11,9 @@ pytest_plugins = ["support.tiers", "support.schedule"]
 
 # Workers and ranks already outnumber the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
-# A run in the background ignores SIGINT, and so would its commands and its sandboxes' jobs.
+# A run in the background ignores SIGINT, and under nohup SIGHUP. So would its commands and its sandboxes' jobs.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.hookimpl(wrapper=True)

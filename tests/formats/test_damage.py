@@ -4,7 +4,6 @@ The files are found in jobs-1/, and each one's readers by what they open.
 """
 
 import json
-import os
 import re
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -147,9 +146,10 @@ def test_a_job_whose_stored_script_is_cut_short_fails(sandbox, kept):
     follower = held("--after", first["job_id"])
     sweep = held("--sweep=x=1,2", shell="echo {x}")["jobs"]
     for job in (follower, sweep[0]):
-        os.truncate(Path(job["run_dir"], "job.sbatch"), kept)
+        script = Path(job["run_dir"], "job.sbatch")
+        script.write_bytes(script.read_bytes()[:kept].rstrip(b"\n"))
     call("release", *(job["job_id"] for job in (first, follower, *sweep)))
     for job in (follower, sweep[0]):
         assert wait_for_state(job["job_id"], "FAILED", "COMPLETED") == "FAILED"
-        assert "cut short; resubmit" in log_of(job)
+        assert "does not end in a newline; resubmit" in log_of(job)
     wait_for_state(sweep[1]["job_id"], "COMPLETED")
