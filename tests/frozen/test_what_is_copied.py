@@ -259,6 +259,6 @@ def test_a_stored_record_opens_and_a_damaged_one_counts_as_none(tmp_path):
 
 def test_a_slow_disk_gets_the_same_copy_from_threads(freeze, project, monkeypatch):
     files = {f"pkg{number % 3}/m{number}.py": str(number) for number in range(60)}
-    monkeypatch.setattr(copying, "_SLOW_FILE_SECONDS", 0)
+    monkeypatch.setattr("clusterq.base.many_files._SLOW_FILE_SECONDS", 0)
     job = freeze(repository(project, files), "true")
     assert {name: (job.record.folder / name).read_text() for name in job.copied} == files

@@ -117,6 +117,19 @@ def test_what_slurm_has_forgotten_of_a_running_array_comes_from_its_run(sandbox)
     assert states == {f"{array}_0": "COMPLETED", f"{array}_1": "FAILED", f"{array}_[2]": "PENDING"}
 
 
+def test_a_slow_disk_gets_every_runs_outcome_from_threads(sandbox, monkeypatch):
+    sweep = submit_shell("echo {x}", f"--sweep=x={','.join(map(str, range(40)))}", "--directive=--hold")
+    waiting = list_jobs()[0]
+    ended = []
+    for number, job in enumerate(sweep["jobs"]):
+        failed = waiting._replace(id=job["job_id"], state="FAILED", ended=100 + number)
+        ended.append(TrackedJob(failed, Run.load(Path(job["run_dir"])), "sacct"))
+    monkeypatch.setattr("clusterq.base.many_files._SLOW_FILE_SECONDS", 0)
+    record_outcomes(ended)
+    outcomes = [json.loads((item.run.folder / "outcome.json").read_text()) for item in ended]
+    assert [outcome["ended"] for outcome in outcomes] == list(range(100, 140))
+
+
 def test_a_run_whose_id_is_now_another_jobs_opens_by_its_folder(sandbox):
     job = submit_shell("echo mine", "--follow")
     edit_record(job, job_id=slurm("sbatch", "--parsable", "--hold", "--wrap=true"))

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
@@ -16,7 +17,7 @@ def has_type(value: Any, annotation: Any) -> bool:
     """Check a value from JSON against a field's annotation. pydantic would, but takes too long to import."""
     if isinstance(annotation, type):
         return annotation is Any or isinstance(value, int | float if annotation is float else annotation)
-    kind, parts = get_origin(annotation), get_args(annotation)
+    kind, parts = _taken_apart(annotation)
     if kind is UnionType:
         return any(has_type(value, part) for part in parts)
     if kind is Literal:
@@ -25,6 +26,11 @@ def has_type(value: Any, annotation: Any) -> bool:
         return False
     items = value.values() if kind is dict else value
     return all(has_type(item, parts[-1]) for item in items)
+
+
+@cache
+def _taken_apart(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(annotation), get_args(annotation)
 
 
 def has_fields(stored: Mapping[str, Any], annotations: Mapping[str, Any]) -> bool:

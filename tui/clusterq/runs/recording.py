@@ -12,6 +12,7 @@ from typing import Any
 
 from clusterq.base.errors import ClusterqError
 from clusterq.base.files import Damaged, read_json, write_json
+from clusterq.base.many_files import for_each_file
 from clusterq.runs.changes_in_slurm import notice_changes
 from clusterq.runs.outcome import OUTCOME_FIELDS, log_time
 from clusterq.runs.record import Run
@@ -33,11 +34,15 @@ def record_outcomes(tracked: Iterable[TrackedJob]) -> None:
         if item.run and item.source != "run":
             runs[item.run.folder] = item.run
             jobs_by_folder[item.run.folder].append(item.narrowed_from or item.job)
-    for folder, run in runs.items():
+
+    def record(run: Run) -> None:
         with suppress(ClusterqError):
             if run.id_is_unsaved:
                 run.save()
-            _record_run(run, jobs_by_folder[folder])
+            _record_run(run, jobs_by_folder[run.folder])
+
+    # The first look at a sweep that has ended waits for the disk once for each run.
+    for_each_file(record, list(runs.values()))
     notice_changes(queued)
 
 

@@ -3,13 +3,10 @@
 import hashlib
 import os
 import stat
-import statistics
-import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from clusterq.base.errors import ClusterqError
+from clusterq.base.many_files import for_each_file
 from clusterq.runs.code import kinds
 from clusterq.runs.code.request import CodeRequest
 from clusterq.runs.code.trees import Tree
@@ -21,10 +18,6 @@ _LARGEST_BINARY = _MIB
 _MOST_DATA = 100 * _MIB
 LARGE = "large"
 SECRET = "may hold a secret"
-# On NFS, making a file is mostly waiting for the server. On a local disk, threads only get in one another's way.
-_THREADS = 16
-_FILES_TIMED = 15
-_SLOW_FILE_SECONDS = 0.0005
 _ROUNDS = 4
 
 
@@ -121,7 +114,7 @@ def copy(entries: list[Entry], tree: Tree) -> list[Entry]:
         os.makedirs(folder, mode=0o700, exist_ok=True)
     waiting = entries
     for _ in range(_ROUNDS):
-        _copy_all(waiting)
+        for_each_file(_copy_one, waiting)
         waiting = [entry for entry in entries if entry.checksum and _has_changed(entry)]
         if not waiting:
             break
@@ -140,36 +133,20 @@ def copy(entries: list[Entry], tree: Tree) -> list[Entry]:
     return [entry for entry in entries if entry.checksum]
 
 
-def _copy_all(entries: list[Entry]) -> None:
-    first, rest, seconds = entries[:_FILES_TIMED], entries[_FILES_TIMED:], []
-    for entry in first:
-        started = time.perf_counter()
-        _copy_each([entry])
-        seconds.append(time.perf_counter() - started)
-    if not rest or statistics.median(seconds) < _SLOW_FILE_SECONDS:
-        _copy_each(rest)
+def _copy_one(entry: Entry) -> None:
+    if entry.checksum:
+        os.unlink(entry.target)
+        entry.checksum = b""
+    try:
+        with open(entry.source, "rb", buffering=0) as source:
+            entry.status = os.fstat(source.fileno())
+            content = source.readall() if entry.status.st_size <= _LARGEST_FILE else None
+    except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
         return
-    # A folder takes one new file at a time, so each thread gets a stretch of neighbours.
-    size = len(rest) // _THREADS + 1
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(_copy_each, [rest[start : start + size] for start in range(0, len(rest), size)]))
-
-
-def _copy_each(entries: Sequence[Entry]) -> None:
-    for entry in entries:
-        if entry.checksum:
-            os.unlink(entry.target)
-            entry.checksum = b""
-        try:
-            with open(entry.source, "rb", buffering=0) as source:
-                entry.status = os.fstat(source.fileno())
-                content = source.readall() if entry.status.st_size <= _LARGEST_FILE else None
-        except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError):
-            continue
-        entry.holds_secret = content is not None and not entry.is_run and kinds.holds_credential(content)
-        if content is not None and not entry.holds_secret:
-            write_copy(entry.target, content, entry.status)
-            entry.checksum = hashlib.sha1(content, usedforsecurity=False).digest()
+    entry.holds_secret = content is not None and not entry.is_run and kinds.holds_credential(content)
+    if content is not None and not entry.holds_secret:
+        write_copy(entry.target, content, entry.status)
+        entry.checksum = hashlib.sha1(content, usedforsecurity=False).digest()
 
 
 def write_copy(target: str, content: bytes, status: os.stat_result) -> None:
