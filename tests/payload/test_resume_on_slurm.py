@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -100,3 +101,29 @@ def test_a_job_that_loses_a_node_goes_on_with_another(own_sandbox, run):
     start_again(job)
     check_resumed(job, run)
     assert lost not in slurm("scontrol", "show", "hostnames", job_field(job["job_id"], "NodeList"))
+
+
+@pytest.mark.slow
+def test_a_search_that_is_requeued_in_each_phase_gives_the_same_export(sandbox, job, models):
+    flags = "--recipe=auto", "--max-kl=0.01", "--calib-size=16", "--seq-len=64", "--save-every=0"
+    run = job(*flags, model=models("llama", num_hidden_layers=LAYERS, dtype="float32"))
+    unbroken = run.again(export=run.export.with_name("unbroken"))
+    submitted = clusterq_json("submit", "-N2", "--gpus-per-node=1", *run.argv)
+    events = Path(submitted["run_dir"], "events", "rank-1.jsonl")
+
+    def is_well_into(phase):
+        lines = events.read_text().split("\n")[:-1] if events.exists() else []
+        return any(event["phase"] == phase and event["done"] > 2 for event in map(json.loads, lines))
+
+    for phase in ("sensitivity", "calibrate", "evaluate"):
+        wait_until(partial(is_well_into, phase), seconds=300)
+        slurm("scontrol", "requeue", submitted["job_id"])
+        start_again(submitted)
+        assert not run.export.exists()
+    clusterq("logs", "--follow", submitted["job_id"])
+    assert job_field(submitted["job_id"], "RestartCnt") == "3"
+    other = clusterq_json("submit", "--follow", "-N2", "--gpus-per-node=1", *unbroken.argv)
+    assert differing_tensors(run.export, unbroken.export) == []
+    ours, theirs = (clusterq_json("report", one["job_id"]) for one in (submitted, other))
+    assert (ours["quality"], ours["sensitivity"]) == (theirs["quality"], theirs["sensitivity"])
+    assert not run.hidden.exists()
