@@ -9,17 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from clusterq_ptq.data.samples import load_tokenizer
-from clusterq_ptq.spec.source.files import LocalFolder, ModelFiles
+from clusterq_ptq.spec.source.files import LocalFolder
 from clusterq_ptq.spec.source.parts import SourceParts
-from clusterq_ptq.spec.source.remote_code import TOKENIZER_CONFIG
-from clusterq_ptq.spec.source.side_files import has_tokenizer
+from clusterq_ptq.spec.source.side_files import eos_token_of, has_tokenizer
 
 _GENERATION_CONFIG = "generation_config.json"
 
 
 def stop_at_new_eos(folder: Path, parts: SourceParts, trust_remote_code: bool) -> None:
     """Add the tokenizer's EOS to the generation config in `folder`, if it is not the base tokenizer's."""
-    if not has_tokenizer(parts.described) or _eos_token(parts.tokenizer) == _eos_token(parts.described):
+    if not has_tokenizer(parts.described) or eos_token_of(parts.tokenizer) == eos_token_of(parts.described):
         return
     files = LocalFolder(folder)
     settings = files.table(_GENERATION_CONFIG) or _token_settings(files.config)
@@ -32,11 +31,6 @@ def stop_at_new_eos(folder: Path, parts: SourceParts, trust_remote_code: bool) -
     # It is a link to the base's own file.
     path.unlink(missing_ok=True)
     path.write_text(json.dumps(settings | {"eos_token_id": [eos, *stops]}, indent=2) + "\n")
-
-
-def _eos_token(files: ModelFiles) -> object:
-    token = files.table(TOKENIZER_CONFIG).get("eos_token")
-    return token.get("content") if isinstance(token, dict) else token
 
 
 def _token_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import Any
 from clusterq_ptq.spec.data.named import AUTO, BUILTIN, BUILTIN_CHATS, BUILTIN_TEXT, is_named
 from clusterq_ptq.spec.errors import JobRefused
 from clusterq_ptq.spec.source.files import ModelFiles
+from clusterq_ptq.spec.source.remote_code import TOKENIZER_CONFIG
+from clusterq_ptq.spec.source.side_files import eos_token_of
 
 # What each name stands for with a base model, and with one that is tuned for chats.
 FOLLOW_THE_MODEL = {AUTO: ("cnn_dailymail", "ultrachat"), BUILTIN: (BUILTIN_TEXT, BUILTIN_CHATS)}
@@ -29,14 +31,10 @@ def is_tuned_for_chat(template: object, eos_token: object) -> bool:
 
 def has_chat_tokenizer(files: ModelFiles) -> bool:
     """Tell from the tokenizer's files what the job tells from the loaded tokenizer."""
-    config = files.table("tokenizer_config.json")
-    template = config.get("chat_template")
+    template = files.table(TOKENIZER_CONFIG).get("chat_template")
     if files.has(_TEMPLATE_FILE):
         template = files.read(_TEMPLATE_FILE).decode(errors="replace")
-    eos_token = config.get("eos_token")
-    if isinstance(eos_token, dict):
-        eos_token = eos_token.get("content")
-    return is_tuned_for_chat(template, eos_token)
+    return is_tuned_for_chat(template, eos_token_of(files))
 
 
 def evaluation_fields(job: Any) -> dict[str, Any]:

@@ -88,6 +88,11 @@ def has_tokenizer(files: ModelFiles) -> bool:
     return files.has("vocab.json") and any(map(files.has, MERGES))
 
 
+def eos_token_of(files: ModelFiles) -> object:
+    token = files.table(TOKENIZER_CONFIG).get("eos_token")
+    return token.get("content") if isinstance(token, dict) else token
+
+
 def tokenizer_files(files: ModelFiles) -> set[str]:
     """Return the files that make up one tokenizer, which must not be mixed with another's."""
     names = {name for name in files.names if matches_any(name, _TOKENIZER_FILES)}
